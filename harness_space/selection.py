@@ -8,6 +8,7 @@ from whiffletree.harness_space.clis.launcher import Cli
 from whiffletree.harness_space.clis.preset import SHIPPED, read_preset
 from whiffletree.harness_space.designs import held_out_design, training_design
 from whiffletree.harness_space.harness import Harness
+from whiffletree.harness_space.plain import Plain
 from whiffletree.harness_space.space import STANDARD, Space
 from whiffletree.harness_space.units.dressing import Dressed, dress
 from whiffletree.harness_space.units.material import Material
@@ -15,7 +16,7 @@ from whiffletree.harness_space.units.unit import Unit
 from whiffletree.harness_space.user_code import load_object
 from whiffletree.proxy.errors import InputError, suggest
 
-SETS = ("train", "held_out", "all", "external")
+SETS = ("train", "held_out", "all", "external", "plain")
 
 
 def load_space(spec: str) -> Space:
@@ -75,6 +76,8 @@ def _select(name: str, space: Space, seed: int) -> list[Harness]:
             ids = held_out_design(space.shape)
         case ["all"]:
             ids = space.ids()
+        case ["plain"]:
+            return [Plain()]
         case ["external"]:
             return [Cli(read_preset(each), each) for each in SHIPPED]
         case ["random", count]:

@@ -21,6 +21,12 @@ class Episode(msgspec.Struct, frozen=True):
     """What the agent made, changed or deleted in its workspace."""
     files_left_out: int = 0
     """How many more there were than `keep_files`."""
+    verifier_error: bool = False
+    """The verifier broke, and `detail` says how."""
+    source: str = ""
+    """The task's source, in a run that mixes several."""
+    task_digest: str = ""
+    """Of the task's content; empty in episodes that were stored without one."""
 
     def __post_init__(self) -> None:
         if (self.reward is None) == (self.failure is None):

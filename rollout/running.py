@@ -16,6 +16,7 @@ from msgspec import Meta
 
 from whiffletree.harness_space.clis.launcher import SOCKET_NAME, Cli, Exited
 from whiffletree.harness_space.harness import Harness
+from whiffletree.harness_space.plain import Plain
 from whiffletree.harness_space.sandbox import Limits, Sandbox
 from whiffletree.proxy.call import transcript
 from whiffletree.proxy.chat import Message, Refusal
@@ -131,6 +132,8 @@ class _Attempt:
                 sampling.max_context < _ROOM_FOR_FULL if prompts == "auto" else prompts == "small"
             )
             self.harness = dataclasses.replace(self.cli, small=small, sampling=sampling)
+        if isinstance(job.harness, Plain):
+            self.harness = Plain(job.task.messages)
         markers = self.cli.preset.roles if self.cli else ()
         self.recorder = (
             Relay(sampler, sampling, job.seed, markers)
@@ -139,6 +142,11 @@ class _Attempt:
         )
 
     async def run(self, socket_folder: Path) -> Episode:
+        episode = await self._episode(socket_folder)
+        task = self.task
+        return msgspec.structs.replace(episode, source=task.source, task_digest=task.digest)
+
+    async def _episode(self, socket_folder: Path) -> Episode:
         task, settings, cli, calls = self.task, self.settings, self.cli, self.recorder.calls
         ids, changes = (task.id, self.harness.id), Changes(settings.keeping)
         try:

@@ -7,6 +7,7 @@ import msgspec
 
 from whiffletree.harness_space.actions import Action
 from whiffletree.harness_space.sandbox import Sandbox
+from whiffletree.proxy.chat import Message
 from whiffletree.rollout.sandboxes import Container
 
 
@@ -55,6 +56,12 @@ class Task(msgspec.Struct, frozen=True):
     steps: tuple[Step, ...] = ()
     """If there are any, they are run in place of `prompt` and `verifier`."""
     step_rewards: Literal["mean", "final"] = "mean"
+    messages: tuple[Message, ...] = ()
+    """What the `plain` harness sends, where that is more than `prompt` from the user."""
+    source: str = ""
+    """The name of the source that it came from, in a run that mixes several."""
+    digest: str = ""
+    """Of its content. It is set as the task is loaded."""
 
 
 class TaskSet(msgspec.Struct, frozen=True):
