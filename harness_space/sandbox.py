@@ -12,7 +12,10 @@ class Limits(msgspec.Struct, frozen=True):
     processes: Annotated[int, Meta(ge=1, description="Processes in one sandbox.")] = 64
     output_bytes: Annotated[int, Meta(ge=1, description="Kept of each output stream.")] = 2**16
     disk_bytes: Annotated[int, Meta(ge=1, description="Files in one sandbox.")] = 2**28
-    cpus: Annotated[float, Meta(ge=0.01, description="Cores of one Docker sandbox.")] = 2.0
+    cpus: Annotated[
+        float,
+        Meta(ge=0.01, description="Threads that a library starts in a sandbox; Docker's cores."),
+    ] = 2.0
     docker_image: Annotated[
         str, Meta(min_length=1, description="The image of tasks that name none.")
     ] = "python:3.12-slim"

@@ -1,5 +1,6 @@
 """Text on its way into and out of a sandbox, treated alike by every kind."""
 
+import math
 import posixpath
 
 from whiffletree.harness_space.sandbox import FileError, Outcome
@@ -7,6 +8,26 @@ from whiffletree.harness_space.sandbox import FileError, Outcome
 TIMED_OUT = 124
 KILLED = 137
 _LONGEST_PATH = 4096
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",  # PyTorch and `nproc` read it too.
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "POLARS_MAX_THREADS",
+    "TOKIO_WORKER_THREADS",
+    "GOMAXPROCS",
+    "LOKY_MAX_CPU_COUNT",
+    "PYTHON_CPU_COUNT",
+    "PYTEST_XDIST_AUTO_NUM_WORKERS",
+)
+
+
+def thread_counts(cpus: float) -> dict[str, str]:
+    """Libraries start a thread for each of the host's cores, which can pass the process limit."""
+    return dict.fromkeys(_THREAD_VARIABLES, str(math.ceil(cpus)))
 
 
 def _is_passable(text: str) -> bool:

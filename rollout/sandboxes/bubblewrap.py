@@ -95,6 +95,7 @@ def _setup(workspace: str, limits: Limits, mounts: Mapping[str, Path]) -> dict[s
     bwrap += ["--uid", "1000", "--gid", "1000", "--hostname", "sandbox"]
     environment = {"PATH": _PATH, "HOME": home, "USER": "agent", "LANG": "C.UTF-8"}
     environment |= {"PYTHONNOUSERSITE": "1", "PYTHONHASHSEED": "0"}
+    environment |= boundary.thread_counts(limits.cpus)
     for name, value in environment.items():
         bwrap += ["--setenv", name, value]
     for path in _SYSTEM_FOLDERS + _SYSTEM_SETTINGS:
