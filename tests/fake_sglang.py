@@ -10,6 +10,7 @@ adapters it must also take `load(folder, adapter_folder)`, and for routed expert
 import argparse
 import asyncio
 import base64
+import collections
 import contextlib
 import dataclasses
 import itertools
@@ -73,6 +74,7 @@ class FakeSGLang:
         self.calls = []
         """The route and body of each request."""
         self.sampled = 0
+        self._draws = collections.Counter()
         self._runner, self._dying = None, None
 
     @property
@@ -179,7 +181,6 @@ class FakeSGLang:
         ids, sampling = list(body["input_ids"]), body["sampling_params"]
         adapter, temperature = body.get("lora_path"), sampling.get("temperature", 1)
         stops = {*sampling.get("stop_token_ids", ())} | {self.end_id}
-        seed = sampling.get("sampling_seed", 42) if self.deterministic else None
         meta = {"output_token_logprobs": [], "finish_reason": {"type": "length"}}
 
         def fresh():
@@ -210,7 +211,7 @@ class FakeSGLang:
                     await self._crash()
             unscaled = np.asarray(model()(ids), np.float64)
             logprobs = log_softmax(unscaled / (temperature or 1))
-            rng = np.random.default_rng(None if seed is None else [seed, len(ids)])
+            rng = self._luck(ids, sampling)
             token = int(np.argmax(logprobs + bool(temperature) * rng.gumbel(size=len(logprobs))))
             logprobs = unscaled if self.ignores_temperature else logprobs
             meta["output_token_logprobs"].append([logprobs[token], token, None])
@@ -228,6 +229,13 @@ class FakeSGLang:
             routes = model().routes(ids[:-1])[body.get("routed_experts_start_len", 0) :]
             meta["routed_experts"] = base64.b64encode(routes.astype("<i4").tobytes()).decode()
         return meta
+
+    def _luck(self, ids, sampling):
+        """Without a seed, each draw after the same ids differs, yet every test run has the same."""
+        if self.deterministic:
+            return np.random.default_rng([sampling.get("sampling_seed", 42), len(ids)])
+        self._draws[context := hash(tuple(ids)) % 2**63] += 1
+        return np.random.default_rng([self._draws[context], context])
 
     async def _on_health(self, body):
         pass

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+import distinct_rewards
 import jax
 import msgspec
 import numpy as np
@@ -206,7 +207,7 @@ def test_a_leaders_error_ends_both_once_they_have_saved_together(smoke_run, tmp_
             tmp_path,
             *from_export(smoke_run),
             *("--groups_per_step=2", "--group_size=6", "--max_turns=1"),
-            *("--length_penalty=0.01", "--checkpoint_every=99", "--mesh=fsdp=2,tensor=2"),
+            *(distinct_rewards.FLAG, "--checkpoint_every=99", "--mesh=fsdp=2,tensor=2"),
             f"--sglang_urls={server.url}",
         )
     assert status == 1

@@ -1,5 +1,6 @@
 """Whole runs that overlap, collect, learn from stored shards, or sample from SGLang."""
 
+import distinct_rewards
 import jax
 import msgspec
 import numpy as np
@@ -106,7 +107,7 @@ def server(smoke_run):
 
 
 FEW = "--groups_per_step=2", "--group_size=6", "--max_turns=1", "--max_reply_tokens=24"
-FEW += "--tasks=whiffletree.tools.benchmarks.overlap:tasks", "--temperature=1.5"
+FEW += distinct_rewards.FLAG, "--temperature=1.5"
 
 
 @pytest.mark.slow
@@ -146,7 +147,7 @@ def test_three_steps_on_smollm2_against_a_real_server(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     flags = [f"--{name}={value}" for name, value in msgspec.structs.asdict(servers).items()]
     flags += [f"--model={SMOLLM}", "--warm_start_steps=0", "--eval_episodes=0"]
-    flags += ["--tasks=whiffletree.tools.benchmarks.overlap:tasks", "--harnesses=00000"]
+    flags += [distinct_rewards.FLAG, "--harnesses=00000"]
     flags += ["--groups_per_step=1", "--group_size=6", "--max_reply_tokens=6", "--max_turns=1"]
     flags += ["--max_context=256", "--learning_rate=2e-5", "--max_replacements=3"]
     flags += ["--checkpoint_every=9", "--temperature=1"]

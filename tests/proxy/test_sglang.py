@@ -56,7 +56,7 @@ class Served:
     def long(self):
         """A number of tokens that will not be done before the test has acted."""
         if self.fake:
-            self.fake.stalls_after = 3
+            self.fake.stalls_after, self.fake.end_id = 3, None
         return 12 if self.fake else 450
 
     async def until_busy(self, busy=True):
@@ -166,7 +166,8 @@ async def test_the_last_positions_of_a_context_cut_a_reply_and_break_nothing(ser
         server.fake.context, server.fake.release = 40, "0.5"
     context = 40 if server.fake else SERVER_CONTEXT
     async with fleet_of(server, max_context=context) as fleet:
-        sample = await fleet.sample(request(10, [7] * (context - 10)))
+        # All but greedy: the server's own end token, drawn here, would cut the reply shorter.
+        sample = await fleet.sample(request(10, [7] * (context - 10), temperature=1e-3))
         assert len(sample.ids) in (8, 10)  # 0.5 keeps two positions back, and 1.0 none
         with pytest.raises(ContextOverflow):
             await fleet.sample(request(2, [7] * (context - 2)))
