@@ -16,12 +16,16 @@ from whiffletree.tools.flags import parse
 from whiffletree.tools.study import main
 
 
-@pytest.mark.parametrize(("preset", "outside"), [("study", 7), ("study_qwen3_4b", 200)])
-def test_the_arms_share_a_start_and_their_tasks_and_differ_only_in_harnesses(preset, outside):
+@pytest.mark.parametrize(
+    ("preset", "shown", "outside"), [("study", "train", 7), ("study_qwen3_4b", "00000", 200)]
+)
+def test_the_arms_share_a_start_and_their_tasks_and_differ_only_in_harnesses(
+    preset, shown, outside
+):
     plan = plan_seed(parse(Studying, [f"--config={preset}"]), 2)
     parts = {part.name.removeprefix("seed-2/"): part.settings for part in plan.parts}
     start, arms = parts["warm_start"], (parts["single"], parts["multi"])
-    assert (start.harnesses, start.steps, start.seed) == ("00000", 0, 2)
+    assert (start.harnesses, start.steps, start.seed) == (shown, 0, 2)
     single, multi = map(flattened, arms)
     assert {name for name in single if single[name] != multi[name]} == {"harnesses", "run_dir"}
     assert (single["model"], single["warm_start_steps"]) == (f"{start.run_dir}/export", 0)
