@@ -15,6 +15,7 @@ import msgspec
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.filters import roles_for
+from whiffletree.rollout.flag_file import write_line
 from whiffletree.rollout.lease import Lease, locked
 from whiffletree.rollout.shards import is_complete
 from whiffletree.rollout.storage import (
@@ -211,7 +212,7 @@ class RunFolder:
                 self._take_up(verb, settings, may_change)
             stamp = msgspec.json.encode(_Stamp(FORMAT_VERSION, verb, dict(settings)))
             write_whole(self._stamp, msgspec.json.format(stamp) + b"\n")
-            flags = "".join(f"--{name}={value}\n" for name, value in settings.items())
+            flags = "".join(write_line(name, str(value)) + "\n" for name, value in settings.items())
             write_whole(self.path / "config.flags", flags.encode())
             yield
 

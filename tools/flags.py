@@ -13,6 +13,7 @@ from absl import flags
 
 from whiffletree.proxy.errors import InputError, suggest
 from whiffletree.rollout.filters import roles_for
+from whiffletree.rollout.flag_file import read_line
 
 _PRESETS = resources.files("whiffletree.configs")
 _CONFIG_HELP = "A preset's name or a flag file's path. Later flags win."
@@ -169,16 +170,37 @@ def _expanded(arguments: Sequence[_Argument], within: tuple[Path, ...]) -> Itera
 
 def _read(path: Path) -> Iterator[_Argument]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: not UTF-8; save the file as UTF-8") from error
     if not any(map(str.strip, lines)):
         raise InputError(f"{path}: the file is empty")
+    recorded = _recorded_beside(path)
     for number, line in enumerate(lines, 1):
-        text, place = re.sub(r"(^|\s)#.*", "", line).strip(), f"{path}:{number}: "
-        if not text:
+        place = f"{path}:{number}: "
+        try:
+            # Some runs' files hold their values with no quoting at all.
+            flag = recorded.get(line) or read_line(line)
+        except ValueError as error:
+            raise InputError(f"{place}{error}") from error
+        if not flag:
             continue
-        found = re.fullmatch(r"""(--[\w-]+)(?:(?:\s*=\s*|\s+)(["']?)(.*)\2)?""", text)
-        if not found or re.search(r"(^|\s)--\w", found[3] or ""):
-            raise InputError(f"{place}write one flag on a line, as --name=value")
-        yield _Argument(found[1] if found[3] is None else f"{found[1]}={found[3]}", place)
+        name, value = flag
+        is_own_folder = name == "--run_dir" and value and flag in recorded.values()
+        if is_own_folder and not _names(str(value), path.parent):  # it was copied or moved
+            value = str(path.parent)
+        yield _Argument(name if value is None else f"{name}={value}", place)
+
+
+def _recorded_beside(path: Path) -> dict[str, tuple[str, str]]:
+    """If the file lies in a run's folder: that run's flags and values, by their unquoted lines."""
+    if not (path.parent / "run.json").is_file():
+        return {}
+    from whiffletree.rollout.run_folder import RunFolder
+
+    settings = RunFolder(path.parent).settings()
+    return {f"--{name}={value}": (f"--{name}", str(value)) for name, value in settings.items()}
+
+
+def _names(location: str, folder: Path) -> bool:
+    return Path(location).expanduser().resolve() == folder.resolve()

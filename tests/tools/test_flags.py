@@ -1,10 +1,12 @@
 import importlib
+import random
+import shutil
 
 import pytest
 
 from whiffletree.engine.settings import Training
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.run_folder import flattened
+from whiffletree.rollout.run_folder import RunFolder, flattened
 from whiffletree.tools.cli import VERBS
 from whiffletree.tools.flags import parse, presets
 
@@ -35,6 +37,8 @@ def test_flags_may_be_typed_in_the_usual_ways():
         "\ufeff" + "\r\n\r\n".join(CLEAN),
         "# mine\n  --steps = 3  # few\n--run_dir='my runs/é'\n--remat=False\n--temperature 5e-1 \n",
         "--config=other.flags\n--steps=3",
+        "  --steps=3 \\\n --run_dir='my runs/é' \\\n--noremat \\ \n--temperature=0.5 \\ # hot",
+        '--steps=3\r--run_dir="my runs/é" # it\'s "mine"\r--noremat # x\r--temperature=0.5',
     ],
 )
 def test_a_flag_file_as_people_save_it(tmp_path, text):
@@ -70,6 +74,8 @@ def test_a_bad_flag_names_its_cause_and_its_place(tmp_path, flag, message):
     ("data", "message"),
     [
         (b"--run_dir=a --steps=3", "one flag on a line"),
+        (b"--run_dir='a' --tasks='b'", "one flag on a line"),
+        (b"--run_dir='a b", "never closed"),
         (b"\r\n", "the file is empty"),
         (b"steps: 3", "one flag on a line"),
         (b"--config=my.flags", "includes itself"),
@@ -80,3 +86,46 @@ def test_an_ambiguous_flag_file_is_refused(tmp_path, data, message):
     (tmp_path / "my.flags").write_bytes(data)
     with pytest.raises(InputError, match=message):
         parse(Training, [f"--config={tmp_path / 'my.flags'}"])
+
+
+def stored(folder, settings):
+    with RunFolder(folder).claimed("train", flattened(settings), flattened(settings)):
+        return folder / "config.flags"
+
+
+def test_any_value_comes_back_from_a_runs_flag_file(tmp_path):
+    pieces = [
+        *"ab é'\"#\\=$\n\r\t\u2028😀",
+        " --tp 2",
+        " #",
+        " \\",
+        "$'",
+        "\\n",
+        "--x=",
+        '{"a": 1}',
+    ]
+    names, rng = ("space", "tasks", "model", "harnesses", "run_dir"), random.Random(0)
+    for _ in range(60):
+        flags = [f"--{name}={''.join(rng.choices(pieces, k=rng.randrange(7)))}" for name in names]
+        given = parse(Training, flags)
+        alone = shutil.copy(stored(tmp_path / "run", given), tmp_path)
+        assert parse(Training, [f"--config={alone}"]) == given
+
+
+def test_a_quoted_value_keeps_its_hash_and_its_flags(tmp_path):
+    (tmp_path / "f").write_text("--run_dir='run #2' # new\n--sglang_arguments=\"--tp 2 --x\"")
+    found = flattened(parse(Training, [f"--config={tmp_path / 'f'}"]))
+    assert (found["run_dir"], found["sglang_arguments"]) == ("run #2", "--tp 2 --x")
+
+
+def test_the_flag_file_of_a_copied_run_names_the_copy_unless_it_was_edited(tmp_path):
+    given = parse(Training, [f"--run_dir={tmp_path}/first #1", "--sglang_arguments=--tp 2 --x #"])
+    assert parse(Training, [f"--config={stored(tmp_path / 'first #1', given)}"]) == given
+    path = shutil.copytree(tmp_path / "first #1", tmp_path / "copy") / "config.flags"
+    unquoted = "".join(f"--{name}={value}\n" for name, value in flattened(given).items())
+    for text in path.read_text(), unquoted:
+        path.write_text(text)
+        found = flattened(parse(Training, [f"--config={path}"]))
+        assert found == flattened(given) | {"run_dir": str(tmp_path / "copy")}
+    path.write_text(unquoted.replace("first #1", "third"))
+    assert parse(Training, [f"--config={path}"]).run_dir == f"{tmp_path}/third"
