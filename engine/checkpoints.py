@@ -41,6 +41,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_SAVE_SECONDS = 7 * 24 * 3600
+"""Orbax's own limit is 20 minutes, and with none its hosts wait only 5 for each other."""
 
 
 class Checkpoints:
@@ -110,7 +112,11 @@ class Checkpoints:
                 remove_folder(self._folder / str(step))
             wait_for_all()
             target = str((self._staging or self._folder) / str(step))
-            writing = orbax.save_checkpointables_async(target, contents | {"progress": progress})
+            context = orbax.Context()
+            context.asynchronous.timeout_secs = _SAVE_SECONDS
+            with context:
+                items = contents | {"progress": progress}
+                writing = orbax.save_checkpointables_async(target, items)
         self._saving = self._finisher.submit(self._finish, step, writing)
 
     def check(self) -> None:

@@ -50,7 +50,6 @@ def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
     generation = {
         "do_sample": True,
         "temperature": temperature,
-        "top_k": 0,
         "top_p": 1.0,
         "eos_token_id": sorted(policy.codec.stop_ids),
         "pad_token_id": policy.codec.tokenizer.pad_token_id,
@@ -99,12 +98,17 @@ def _described(
             other = shutil.ignore_patterns(adapters.CONFIG if form == "merged" else "config.json")
             shutil.copytree(description, folder, ignore=other, dirs_exist_ok=True)
             (folder / EXPORT_STAMP).write_text(json.dumps({"format_version": EXPORT_VERSION}))
-            if form == "merged":
-                config = json.loads((folder / "config.json").read_bytes())
-                config |= {"dtype": dtype, "torch_dtype": dtype}  # before 4.56, only the latter
-                (folder / "config.json").write_text(json.dumps(config, indent=2))
+            if (generation := folder / "generation_config.json").exists():
+                # No top-k: SGLang refuses 0, and transformers refuses -1 and reads none as 50.
+                _amend(generation, top_k=Architecture.read(description).vocabulary)
+            if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
+                _amend(folder / "config.json", dtype=dtype, torch_dtype=dtype)
             yield folder
     wait_for_all()
+
+
+def _amend(path: Path, **fields: object) -> None:
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | fields, indent=2))
 
 
 def export_run(

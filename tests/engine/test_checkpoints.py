@@ -1,5 +1,7 @@
 import shutil
 import sys
+import time
+import types
 from pathlib import Path
 
 import jax
@@ -94,6 +96,15 @@ def test_a_save_that_fails_in_the_background_is_raised_and_prunes_nothing(
         with pytest.raises(OSError, match=r"checkpoints/3: not saved.*Read-only file system"):
             checkpoints.check()
     assert names_in(folder) == ["1", "2"]
+
+
+def test_a_save_that_takes_hours_finishes(tmp_path, state, monkeypatch):
+    began_earlier = types.SimpleNamespace(time=lambda: time.time() - 5 * 3600)
+    handler = "orbax.checkpoint.experimental.v1._src.handlers.pytree_handler"
+    monkeypatch.setattr(f"{handler}.time", began_earlier)
+    with Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, state)
+        assert_restores(checkpoints, checkpoints.latest, state)
 
 
 @pytest.mark.slow

@@ -69,7 +69,9 @@ def test_the_export_renders_the_prompt_that_training_saw(smoke_run):
     )
     assert rendered["input_ids"] == episode.calls[0].prompt_ids
     generation = transformers.GenerationConfig.from_pretrained(folder / "export")
-    assert (generation.temperature, generation.top_k, generation.eos_token_id) == (0.7, 0, [0])
+    assert (generation.temperature, generation.eos_token_id) == (0.7, [0])
+    # SGLang takes only -1 or at least 1, and transformers no negative number.
+    assert generation.top_k == transformers.AutoConfig.from_pretrained(folder / "export").vocab_size
 
 
 def test_a_finished_run_can_be_lengthened_but_not_changed(smoke_run, tmp_path):
