@@ -31,6 +31,7 @@ from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.sandboxes import SandboxKind, check_sandbox
 from whiffletree.rollout.task import Task
 from whiffletree.rollout.tasks import open_for, why_unrunnable, work_through
+from whiffletree.rollout.tasks.identity import content_digest
 
 if TYPE_CHECKING:
     from whiffletree.proxy.server import Proxy
@@ -142,9 +143,9 @@ class _Attempt:
         )
 
     async def run(self, socket_folder: Path) -> Episode:
+        digest = self.task.digest or content_digest(self.task)
         episode = await self._episode(socket_folder)
-        task = self.task
-        return msgspec.structs.replace(episode, source=task.source, task_digest=task.digest)
+        return msgspec.structs.replace(episode, source=self.task.source, task_digest=digest)
 
     async def _episode(self, socket_folder: Path) -> Episode:
         task, settings, cli, calls = self.task, self.settings, self.cli, self.recorder.calls

@@ -1,7 +1,6 @@
-"""What the readers of task sources share: their result, their refusals and the split."""
+"""What the readers of task sources share: their result and their refusals."""
 
 import hashlib
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
@@ -10,13 +9,10 @@ from typing import Literal
 import msgspec
 
 from whiffletree.proxy.errors import InfrastructureError, InputError
-from whiffletree.rollout.task import Task, TaskSet
-
-log = logging.getLogger(__name__)
+from whiffletree.rollout.task import Task
 
 type Split = Literal["train", "held_out"]
 
-_HELD_OUT_SHARE = 0.1
 MAX_BYTES = 2**27
 
 
@@ -65,30 +61,6 @@ def refuse_duplicates(entries: Iterable[Entry]) -> Iterator[Entry]:
         else:
             places[name] = entry.place
             yield entry
-
-
-def to_task_set(entries: Iterable[Entry]) -> TaskSet:
-    """Splits on a hash of the id, so adding or reordering tasks moves no other task."""
-    train, by_choice, by_hash = [], [], []
-    left_out = []
-    for entry in entries:
-        if isinstance(entry, Broken):
-            if not entry.left_out:
-                raise InputError(entry.error)
-            left_out.append(entry.error)
-        elif entry.split == "held_out":
-            by_choice.append(entry.task)
-        elif entry.split is None and hash_to_unit(entry.task.id) < _HELD_OUT_SHARE:
-            by_hash.append(entry.task)
-        else:
-            train.append(entry.task)
-    if left_out and not (train or by_choice or by_hash):
-        raise InputError(left_out[0])
-    if left_out:
-        log.warning("Tasks left out: %d\n  %s", len(left_out), "\n  ".join(left_out))
-    if not train:  # In a tiny set, chance alone can hold everything out.
-        train, by_hash = by_hash, []
-    return TaskSet(train, by_choice + by_hash)
 
 
 def hash_to_unit(text: str) -> float:

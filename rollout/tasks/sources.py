@@ -12,10 +12,11 @@ from whiffletree.rollout.task import TaskSet
 from whiffletree.rollout.tasks import tables
 from whiffletree.rollout.tasks.builtin import generator
 from whiffletree.rollout.tasks.clawgym import read_clawgym
-from whiffletree.rollout.tasks.entries import Entry, Loaded, refuse_duplicates, to_task_set
+from whiffletree.rollout.tasks.entries import Entry, Loaded, refuse_duplicates
 from whiffletree.rollout.tasks.jobbench import is_jobbench, read_jobbench
 from whiffletree.rollout.tasks.json_lines import read_json_lines
 from whiffletree.rollout.tasks.pinchbench import is_pinchbench, read_pinchbench
+from whiffletree.rollout.tasks.splitting import to_task_set
 from whiffletree.rollout.tasks.user_function import call_function, list_entries
 
 _FORMS = "builtin, a .jsonl, .csv, .tsv or .md file, a folder, file.py:function or module:function"
@@ -23,17 +24,21 @@ _TRIED_ON_DEMAND = 16
 _NO_JUDGE = Judging()
 
 
-def load_tasks(spec: str, judging: Judging = _NO_JUDGE) -> TaskSet:
+def load_tasks(spec: str, judging: Judging = _NO_JUDGE, split_by_id: bool = False) -> TaskSet:
     """Raises `InputError` at the first bad task. The split depends on nothing but the spec."""
     check_judging(judging)
     if _is_builtin(spec):
         return generator.generate(generator.parse_selection(spec))
     if _is_function(spec):
         result = call_function(spec)
-        tasks = to_task_set(refuse_duplicates(list_entries(result, spec, _TRIED_ON_DEMAND)))
-        tasks = result if isinstance(result, TaskSet) else tasks
+        entries = refuse_duplicates(list_entries(result, spec, _TRIED_ON_DEMAND))
+        tasks = to_task_set(entries, split_by_id)
+        if isinstance(result, TaskSet) and not (
+            isinstance(result.train, list | tuple) and isinstance(result.held_out, list | tuple)
+        ):
+            tasks = result
     else:
-        tasks = to_task_set(read_entries(spec, judging))
+        tasks = to_task_set(read_entries(spec, judging), split_by_id)
     if not tasks.train and not tasks.held_out:
         raise InputError(f"{spec}: holds no tasks")
     return tasks

@@ -22,7 +22,7 @@ async def says_hi(sandbox, message):
     return Verdict(float(message.strip() == "hi"))
 
 def task(name):
-    return Task(name, "Say hi.", says_hi, reference=(Shell("echo hi"),))
+    return Task(name, f"Say hi to {name}.", says_hi, reference=(Shell("echo hi"),))
 
 def many():
     yield from (task(f"t{n}") for n in range(50))
@@ -135,7 +135,7 @@ def test_checking_goes_on_past_broken_tasks(save):
 
 def test_the_split_follows_ids_and_never_empties_training(save):
     def held_out(ids, **fields):
-        tasks = load_tasks(save(*(GOOD | {"id": n} | fields for n in ids)))
+        tasks = load_tasks(save(*(GOOD | {"id": n, "prompt": f"Copy {n}."} | fields for n in ids)))
         assert len(tasks.train) + len(tasks.held_out) == len(ids)
         return {int(task.id) for task in tasks.held_out}
 

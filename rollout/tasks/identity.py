@@ -1,0 +1,129 @@
+"""Knows a task by its content, whatever its id and wherever its files lie.
+
+Stored runs hold these digests, so what goes into one must not change between releases.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import inspect
+import types
+from collections.abc import Iterable, Mapping, Sequence, Set
+from pathlib import Path
+
+import msgspec
+
+from whiffletree.rollout.judge import Judging
+from whiffletree.rollout.task import Task
+
+_NOT_CONTENT = ("id", "source", "digest", "reference")
+_SAMPLED = 64
+_DEPTH = 24
+
+
+class Digests:
+    """Remembers what it has seen, since the tasks of a set often share one large object."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[object, bytes]] = {}
+
+    def content(self, task: Task) -> str:
+        """What the task asks, and the data by which it is graded. Code is not included."""
+        fields = {k: v for k, v in _set_fields(task).items() if k not in _NOT_CONTENT}
+        return self._of(fields, 0, True).hex()[:16]
+
+    def question(self, task: Task) -> int:
+        """The same for two tasks that the agent could not tell apart."""
+        said = [each.content for each in task.messages if each.role != "system"] or [task.prompt]
+        steps = [(step.prompt, step.prepare) for step in task.steps]
+        if not (task.files or steps or task.container):
+            return question_key(said)
+        setting = self._of([task.files, steps, task.container], 0, True)
+        return question_key([*said, setting.hex()])
+
+    def _of(self, value: object, depth: int, ours: bool) -> bytes:
+        if isinstance(value, bytes):
+            return hashlib.sha256(value).digest()
+        if value is None or isinstance(value, str | int | float):
+            return hashlib.sha256(ascii(value).encode()).digest()
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value, b""  # It may hold itself.
+            parts = self._parts(value, depth + 1, ours) if depth < _DEPTH else []
+            self._seen[id(value)] = value, hashlib.sha256(b"".join(parts)).digest()
+        return self._seen[id(value)][1]
+
+    def _parts(self, value: object, depth: int, ours: bool) -> list[bytes]:
+        of = functools.partial(self._of, depth=depth, ours=ours)
+        if isinstance(value, Judging):  # Its address may change.
+            return []
+        if isinstance(value, Path):  # One of the user's own could be a log that grows.
+            return _files(value) if ours else []
+        if isinstance(value, Mapping):
+            return sorted(of(key) + of(each) for key, each in value.items())
+        if isinstance(value, Set):
+            return sorted(map(of, value))
+        if isinstance(value, list | tuple):
+            return list(map(of, value))
+        ours = type(value).__module__.startswith("whiffletree.") or inspect.ismethod(value)
+        return [of(type(value).__name__), self._of(_held_by(value), depth, ours)]
+
+
+def content_digest(task: Task) -> str:
+    return Digests().content(task)
+
+
+def digest_of_all(tasks: Sequence[Task]) -> str:
+    """Of tasks made on demand, a sample and the `digest` of their source stand for all."""
+    stride = 1 if isinstance(tasks, list | tuple) else max(1, len(tasks) // _SAMPLED)
+    digests, looked_at = Digests(), (tasks[at] for at in range(0, len(tasks), stride))
+    each = [task.digest or digests.content(task) for task in looked_at]
+    whole = [len(tasks), getattr(tasks, "digest", ""), each]
+    return hashlib.sha256(msgspec.json.encode(whole)).hexdigest()
+
+
+def question_key(texts: Iterable[str]) -> int:
+    """64 bits of what is asked, white space aside."""
+    text = " ".join(" ".join(texts).split())
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8])
+
+
+def _set_fields(value: msgspec.Struct) -> dict[str, object]:
+    """Without those at their default, so that a field can be added."""
+    names, defaults = value.__struct_fields__, value.__struct_defaults__  # type: ignore[attr-defined]
+    unset = dict(zip(reversed(names), reversed(defaults), strict=False))
+    held = msgspec.structs.asdict(value)
+    return {k: v for k, v in held.items() if k not in unset or not _is_default(v, unset[k])}
+
+
+def _is_default(value: object, default: object) -> bool:
+    if isinstance(value, Mapping | list | tuple | Set) and not value:
+        return True
+    return type(value) is type(default) and value == default
+
+
+def _held_by(value: object) -> object:
+    """The data inside an object or a function."""
+    if isinstance(value, msgspec.Struct):
+        return _set_fields(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return value.__self__
+    if inspect.isfunction(value):
+        cells = [cell for cell in value.__closure__ or () if cell != types.CellType()]
+        return [[cell.cell_contents for cell in cells], value.__defaults__, value.__kwdefaults__]
+    if inspect.isclass(value):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return getattr(value, "__dict__", None) if callable(value) else None
+
+
+def _files(path: Path) -> list[bytes]:
+    parts = []
+    for each in [path, *sorted(path.rglob("*"))]:
+        if each.is_file() and "__pycache__" not in each.parts:
+            with each.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").digest()
+            parts.append(bytes(each.relative_to(path)) + digest)
+    return parts
