@@ -155,6 +155,14 @@ def times_transposed(x: Array, matrix: Array) -> Array:
     return jnp.einsum("...i,oi->...o", x, matrix)
 
 
+def _rounded(x: Array, y: Array) -> Array:
+    """A product that cannot be fused into a sum, behind a bound that changes no value.
+
+    A CPU may fuse it in a loop's last rows alone, and a token's bits would depend on its row.
+    """
+    return jnp.minimum(x * y, jnp.finfo(jnp.float32).max)
+
+
 @struct.dataclass
 class Decoder:
     """Computes in the type of its weights, with norms, rotations and gates in float32.
@@ -216,10 +224,9 @@ class Decoder:
             return (wide * scale).astype(x.dtype)
 
         def rotate(x: Array) -> Array:
-            low, high = jnp.split(x, 2, -1)
-            return jnp.concat([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(
-                x.dtype
-            )
+            (low, high), times = jnp.split(x, 2, -1), _rounded if forward_only else jnp.multiply
+            halves = times(low, cos) - times(high, sin), times(high, cos) + times(low, sin)
+            return jnp.concat(halves, axis=-1).astype(x.dtype)
 
         def layer(carry: tuple[Array, State], inputs: dict[str, Any]) -> tuple[Array, State]:
             (x, state), w = carry, inputs

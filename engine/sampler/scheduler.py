@@ -15,7 +15,7 @@ from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest, Span
 
 _PREFILL_PATIENCE = 8
-"""Decoding steps for which a prompt may wait for others to fill its call."""
+"""Decoding steps for which a prompt may wait for others to fill its call, or for replies."""
 
 
 class EmbeddedSampler:
@@ -104,23 +104,36 @@ class EmbeddedSampler:
         for each in self._running:
             if each.ids or self._device.cache.computed[each.path[-1]]:
                 at_tip[each.path[-1], each.request.temperature].append(each)
-        prefill = list(itertools.islice(self._uncomputed_prompts(), shapes.prefill_rows))
-        overdue = self._prefill_waited >= _PREFILL_PATIENCE
+        prefill = self._next_pieces()
+        full = len(prefill) == shapes.prefill_rows
+        # Replies get a turn between two full calls, so that a long prompt does not hold them up.
+        due = self._prefill_waited >= (1 if full else _PREFILL_PATIENCE)
         self.device_calls += 1
-        if prefill and (len(prefill) == shapes.prefill_rows or overdue or not at_tip):
+        if prefill and (due or not at_tip):
             self._prefill_waited = self._quiet_steps = 0
             self._device.prefill(prefill)
         else:
             # Arrivals come in bursts, so the host stays away only as long as it has been quiet.
             steps = min(max(self._quiet_steps, shapes.least_steps), shapes.most_steps)
+            steps = _PREFILL_PATIENCE if full else steps
             steps = self._device.decode(list(at_tip.values())[: shapes.decode_rows], steps)
             self._prefill_waited += steps * bool(prefill)
             self._quiet_steps += steps * (not prefill)
 
-    def _uncomputed_prompts(self) -> Iterator[Piece]:
-        claimed, width = self._device.cache.computed.copy(), self._shapes.prefill_tokens
-        for each in self._running:
-            if not each.ids and not claimed[each.path[-1]]:
-                for start in range(np.argmin(claimed[each.path]), len(each.path), width):
-                    yield each, start, min(start + width, len(each.path))
-                claimed[each.path] = True
+    def _next_pieces(self) -> list[Piece]:
+        """Half of a call goes to the prompts with least left to compute, and the rest to the
+        oldest. So a short prompt passes a long one, and cannot starve it."""
+        claimed, rows = self._device.cache.computed.copy(), self._shapes.prefill_rows
+
+        def pieces(order: list[Running]) -> Iterator[Piece]:
+            for each in order:
+                while not claimed[each.path[-1]]:
+                    start = int(np.argmin(claimed[each.path]))
+                    stop = min(start + self._shapes.prefill_tokens, len(each.path))
+                    claimed[each.path[start:stop]] = True
+                    yield each, start, stop
+
+        oldest = [each for each in self._running if not each.ids and not claimed[each.path[-1]]]
+        shortest = sorted(oldest, key=lambda each: np.count_nonzero(~claimed[each.path]))
+        first = list(itertools.islice(pieces(shortest), rows // 2))
+        return [*first, *itertools.islice(pieces(oldest), rows - len(first))]

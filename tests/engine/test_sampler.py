@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import dataclasses
 import random
 
 import jax
@@ -67,6 +68,58 @@ def test_samples_repeat_to_the_bit_whatever_the_arrival_order(calls):
     rng = random.Random(0)
     assert converse(new_sampler(), rng.sample(range(120), 120), rng) == calls
     assert converse(new_sampler(), [5]) == calls[10:12]
+
+
+def test_a_token_has_the_same_bits_in_every_row_of_a_call():
+    narrow = dataclasses.replace(SMALL, layers=1, heads=2, kv_heads=1)
+    model, shapes = random_decoder(narrow, ONE, 0), device._CPU_SHAPES
+    rows = shapes.decode_rows
+    own = [Row([slot], 0) for slot in range(rows)]
+    plan, slots = plan_reads(own, shapes.decode_reading, rows, 64, rows), np.arange(rows)[:, None]
+    for token in range(20):
+        pool, tokens = kernels.empty_pool(model, rows, ONE), np.full((rows, 1), token)
+        pool, _ = kernels.extend(model, pool, tokens, tokens + 30, slots, plan, ONE)
+        assert len(np.unique(pool.keys[0, 0], axis=0)) == len(np.unique(pool.hidden, axis=0)) == 1
+
+
+@pytest.fixture(scope="module")
+def long_prompt():
+    return random.Random(0).choices(range(50), k=16384)
+
+
+def roomy_sampler():
+    return EmbeddedSampler(random_decoder(SMALL, ONE, 0), 7, ONE, 16400, 20000)
+
+
+def test_a_short_call_ends_before_a_tenth_of_an_earlier_long_prompt_is_computed(long_prompt):
+    sampler, short = roomy_sampler(), request([1, 2, 3] * 10, max_tokens=24, stop=())
+
+    async def beside():
+        long = asyncio.create_task(sampler.sample(request(long_prompt, max_tokens=1)))
+        while not sampler.computed_tokens:
+            await asyncio.sleep(0)
+        sample = await sampler.sample(short)
+        assert long.cancel()
+        return sample
+
+    assert asyncio.run(beside()) == asyncio.run(roomy_sampler().sample(short))
+    assert sampler.computed_tokens < len(long_prompt) / 10
+
+
+def test_a_stream_of_short_calls_does_not_starve_a_long_prompt(long_prompt):
+    sampler, rng = roomy_sampler(), random.Random(1)
+
+    async def beside():
+        long = asyncio.create_task(sampler.sample(request(long_prompt[:1024], max_tokens=1)))
+
+        async def pester():
+            while not long.done() and sampler.device_calls < 100:
+                await sampler.sample(request(rng.choices(range(50), k=64), max_tokens=1))
+
+        await asyncio.gather(*(pester() for _ in range(12)))
+        return sampler.device_calls
+
+    assert asyncio.run(beside()) < 40
 
 
 @pytest.mark.parametrize(
