@@ -12,7 +12,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from numpy.typing import NDArray
 
 from whiffletree.engine.architecture import Architecture
 from whiffletree.proxy.errors import InputError
@@ -45,7 +47,37 @@ def make_mesh(spec: str = "", devices: Sequence[Any] = ()) -> Mesh:
     if (needed := math.prod(shape)) > len(devices):
         hint = f"; JAX_NUM_CPU_DEVICES={needed} simulates them" * (devices[0].platform == "cpu")
         raise InputError(f"--mesh={spec}: needs {needed} devices, found {len(devices)}{hint}")
-    return jax.make_mesh(shape, AXES, (AxisType.Auto,) * len(AXES), devices=devices[:needed])
+    return Mesh(_arranged(devices, shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
+
+
+def _arranged(devices: Sequence[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Later axes talk more. So the last stay inside a host, and the first cross slices or nodes."""
+    slice_of = {device: getattr(device, "slice_index", 0) for device in devices}
+    hosts: dict[int, list[Any]] = {}
+    for device in sorted(devices, key=lambda device: (slice_of[device], device.id)):
+        hosts.setdefault(device.process_index, []).append(device)
+    by_host = [device for host in hosts.values() for device in host][: math.prod(shape)]
+    # JAX lays axes along a TPU's rings, but heeds no host's bounds, and needs whole slices.
+    may_cross = len(hosts) == 1 or shape[-2:] == (1, 1)
+    if devices[0].platform != "tpu" or not may_cross or len(by_host) < len(devices):
+        return np.array(by_host).reshape(shape)
+    slices, across = len(set(slice_of.values())), []
+    if slices == 1:
+        return mesh_utils.create_device_mesh(shape, by_host, allow_split_physical_axes=True)
+    for size in shape:
+        across.append(math.gcd(size, slices))
+        slices //= across[-1]
+    within = [size // parts for size, parts in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, by_host, allow_split_physical_axes=True
+    )
+
+
+def host_mesh(mesh: Mesh, devices: Sequence[Any]) -> Mesh:
+    """As much of the mesh's split by tensor and by expert as one host's devices allow."""
+    tensor = math.gcd(mesh.shape["tensor"], len(devices))
+    expert = math.gcd(mesh.shape["expert"], len(devices) // tensor)
+    return make_mesh(f"expert={expert},tensor={tensor}", devices)
 
 
 def check_divides(mesh: Mesh, architecture: Architecture) -> None:

@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import logging
-import math
 import os
 import re
 import signal
@@ -25,7 +24,7 @@ from jax._src.distributed import global_state  # JAX has no public name for the 
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from whiffletree.engine.mesh import PACKS, make_mesh, packs_at_once, sharding
+from whiffletree.engine.mesh import PACKS, host_mesh, packs_at_once, sharding
 from whiffletree.engine.settings import Hosts, Training
 from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped, describe
 from whiffletree.rollout.background import Background
@@ -263,12 +262,8 @@ def placed[T](packs: T, mesh: Mesh) -> T:
 
 @functools.cache
 def own_mesh(mesh: Mesh) -> Mesh:
-    """As much of the mesh's split by tensor and by expert as this process's devices allow."""
-    if jax.process_count() == 1:
-        return mesh
-    tensor = math.gcd(mesh.shape["tensor"], jax.local_device_count())
-    expert = math.gcd(mesh.shape["expert"], jax.local_device_count() // tensor)
-    return make_mesh(f"expert={expert},tensor={tensor}", jax.local_devices())
+    """Where this process samples."""
+    return mesh if jax.process_count() == 1 else host_mesh(mesh, jax.local_devices())
 
 
 def with_leader[T](weights: T, mesh: Mesh, dtype: DTypeLike) -> T:

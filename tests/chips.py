@@ -1,0 +1,51 @@
+"""Stand-ins for accelerators, with what JAX reads of a device to arrange it or to lower for it."""
+
+import dataclasses
+import itertools
+import random
+
+import jax
+
+_KINDS = {
+    "v4": "TPU v4",
+    "v5e": "TPU v5 lite",
+    "v5p": "TPU v5",
+    "v6e": "TPU v6 lite",
+    "tpu7x": "TPU7x",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    id: int
+    process_index: int
+    slice_index: int
+    platform: str
+    device_kind: str
+    coords: tuple[int, ...] = ()
+    core_on_chip: int = 0
+    num_cores: int = 1
+
+    @property
+    def client(self):
+        return jax.devices("cpu")[0].client
+
+
+def gpu_nodes(nodes, cards_in_a_process=8):
+    """To JAX, each node is a slice."""
+    return [Chip(n, n // cards_in_a_process, n // 8, "gpu", "H100") for n in range(8 * nodes)]
+
+
+def tpu_slices(topology, slices=1):
+    """A host has 2 x 2 chips, whose ids need not be adjacent, and hosts come in any order."""
+    generation, shape = topology.split(":")
+    x, y, z = [*map(int, shape.split("x")), 1][:3]
+    cores = range(2 if generation == "tpu7x" else 1)
+    places = list(itertools.product(range(slices), range(z), range(y), range(x), cores))
+    hosts = sorted({(s, z, y // 2, x // 2) for s, z, y, x, _ in places})
+    random.Random(0).shuffle(hosts)
+    kind = _KINDS[generation]
+    return [
+        Chip(n, hosts.index((s, z, y // 2, x // 2)), s, "tpu", kind, (x, y, z), core)
+        for n, (s, z, y, x, core) in enumerate(places)
+    ]
