@@ -33,6 +33,7 @@ from whiffletree.engine.imitation import Teacher
 from whiffletree.engine.learning import check_packs, initial_state, learn, pack_length, sft_step
 from whiffletree.engine.mesh import make_mesh
 from whiffletree.engine.model import Decoder
+from whiffletree.engine.publishing import check_same_network
 from whiffletree.engine.settings import Training
 from whiffletree.engine.throughput import profiled_steps, profiling
 from whiffletree.engine.trainer import TrainState, cast, fresh_state
@@ -110,6 +111,7 @@ class _Run:
                         state, figures = learn(
                             state, shard, done + 1, reference, settings, bench.policy.mesh
                         )
+                        check_same_network(done + 1, figures | making, settings, bench.policy)
                         jax.block_until_ready(state)
                         done, now = done + 1, time.perf_counter()
                         figures |= {"train_seconds": now - fed, "step_seconds": now - began}

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from whiffletree.engine import pod, trainer
-from whiffletree.engine.adapters import save_adapter
+from whiffletree.engine.adapters import adapted, save_adapter
 from whiffletree.engine.attention import TILE
 from whiffletree.engine.learning import passes
 from whiffletree.engine.mesh import first_tensor_group, packs_at_once
@@ -39,6 +39,9 @@ _PROBE_TEXT = (
     "Then it checks the result, finds that one line is missing, and tries again."
 )
 _PROBE_TOKENS = 64
+_LEAST_GAP_LIMIT = 0.1
+"""On an accelerator, even float32 is multiplied with fewer bits."""
+_GAP_A_STALE_STEP = 1.0
 
 
 class Publisher(Protocol):
@@ -153,8 +156,42 @@ class _Served:
         [found] = trainer.outputs(trainer.cast(model, policy.dtype), [batch], how)
         logprobs = np.zeros(count)
         np.put(logprobs, *trainer.by_row(batch, found))
-        usual = 1e-3 if policy.dtype == "float32" else 0.5
-        return Probe(ids, logprobs.tolist(), self._settings.probe_tolerance or usual)
+        return Probe(ids, logprobs.tolist(), _tolerance(self._settings, policy))
+
+
+def _tolerance(settings: Training, policy: OpenPolicy) -> float:
+    return settings.probe_tolerance or (1e-3 if policy.dtype == "float32" else 0.5)
+
+
+def check_same_network(
+    step: int, metrics: Mapping[str, float], settings: Training, policy: OpenPolicy
+) -> None:
+    """The error is not one on which the loop saves, since the step has spoilt the weights."""
+    if "staleness_mean" not in metrics:  # stored shards may be another model's
+        return
+    limit = max(_tolerance(settings, policy), _LEAST_GAP_LIMIT)
+    limit += _GAP_A_STALE_STEP * metrics["staleness_mean"]
+    if (gap := metrics.get("logprob_gap", 0)) > limit:
+        raise InputError(
+            f"step {step}: logprob_gap is {gap:.3g}, past {limit:.3g}, so the sampler and the "
+            "trainer are different networks, and the step is not kept; look at the sampler's "
+            "kernels and quantisation, or raise --probe_tolerance"
+        )
+
+
+def _needs(policy: OpenPolicy, settings: Experiment) -> Needs:
+    routes = isinstance(settings, Collecting) and bool(policy.architecture.experts)
+    if not isinstance(settings, Training):
+        return Needs(max_context=policy.max_context, routes=routes, dtype=settings.policy.dtype)
+    adapter = adapted(policy.architecture, settings.lora).adapter
+    return Needs(
+        max_context=policy.max_context,
+        routes=routes,
+        publishes=True,
+        dtype=np.dtype(policy.dtype).name,
+        lora_rank=settings.lora.lora_rank,
+        lora_targets=adapter.targets if adapter else (),
+    )
 
 
 @contextlib.contextmanager
@@ -169,13 +206,7 @@ def open_publisher(
             embedded.publish(policy.load(policy.dtype), 0)
         yield embedded
         return
-    needs = Needs(
-        max_context=policy.max_context,
-        routes=isinstance(settings, Collecting) and bool(policy.architecture.experts),
-        publishes=training is not None,
-        lora_rank=training.lora.lora_rank if training else 0,
-    )
-    folder = _weights_folder(settings, run)
+    needs, folder = _needs(policy, settings), _weights_folder(settings, run)
     if not pod.leads():
         yield _Served(None, policy, background, settings, folder)
         return

@@ -34,7 +34,7 @@ async def serve(
         describe_model(policy, settings.sampling.temperature, folder.model)
         sampler: Sampler
         if settings.servers.wanted:
-            needs = Needs(max_context=policy.max_context)
+            needs = Needs(max_context=policy.max_context, dtype=settings.policy.dtype)
             opening = open_fleet(settings.servers, policy.folder, needs, folder.local / "sglang")
             sampler = await stack.enter_async_context(opening)
         else:

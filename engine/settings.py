@@ -149,7 +149,11 @@ class Training(Collecting, frozen=True, kw_only=True):
     keep_checkpoints: Annotated[_Size, _says("How many of the latest are kept.")] = 2
     keep_shards: Annotated[_Count, _says("Latest steps whose shards are kept; 0 for all.")] = 0
     probe_tolerance: Annotated[
-        _Weight, _says("Of SGLang's log-probs after an update; 0 is 0.001, or 0.5 in bfloat16.")
+        _Weight,
+        _says(
+            "How far the sampler's log-probs may be from the trainer's before the run stops; "
+            "0 means 0.001, or 0.5 in bfloat16."
+        ),
     ] = 0.0
     export_dtype: Annotated[StoredType, _says("bfloat16 rounds small updates away.")] = "float32"
     export_as: Annotated[ExportForm, _says("With LoRA: a whole model, or for PEFT.")] = "merged"

@@ -59,6 +59,8 @@ class FakeSGLang:
     ignores_updates: bool = False
     """Reports success and takes the new label, but keeps its weights."""
     ignores_temperature: bool = False
+    records_routes: bool = True
+    """Or it gives zeros, as a kernel does that chooses experts inside itself."""
     flushes_to_refuse: int = 0
     dies_after: int | None = None
     """Tokens until it dies."""
@@ -155,6 +157,8 @@ class FakeSGLang:
         prompt, sampling = body["input_ids"], body["sampling_params"]
         if unknown := sampling.keys() - _SAMPLING_KEYS:
             raise _Refused(f"unknown field {unknown}")
+        if (top_k := sampling.get("top_k", -1)) < 1 and top_k != -1:
+            raise _Refused(f"top_k must be -1 (disable) or at least 1, got {top_k}.")
         await self._unpaused.wait()
         asked = sampling.get("max_new_tokens", 128)
         if len(prompt) + asked > self.context:
@@ -227,6 +231,7 @@ class FakeSGLang:
         if body.get("return_routed_experts") and state.labels and hasattr(fresh(), "routes"):
             # All by the weights that it holds now, as after a retraction.
             routes = model().routes(ids[:-1])[body.get("routed_experts_start_len", 0) :]
+            routes = routes * self.records_routes
             meta["routed_experts"] = base64.b64encode(routes.astype("<i4").tobytes()).decode()
         return meta
 
@@ -336,12 +341,16 @@ def main():
     parser.add_argument("--host", choices=["127.0.0.1"], required=True)
     for name in "--port", "--tp-size", "--context-length", "--max-lora-rank":
         parser.add_argument(name, type=int)
-    parser.add_argument("--lora-target-modules")
+    adaptable = [f"{each}_proj" for each in ("q", "k", "v", "o", "gate", "up", "down")]
+    parser.add_argument("--lora-target-modules", nargs="*", choices=[*adaptable, "all"])
+    parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"])
+    parser.add_argument("--moe-runner-backend", choices=["auto", "triton", "flashinfer_trtllm"])
     for name in "lora", "return-routed-experts", "deterministic-inference":
         parser.add_argument(f"--enable-{name}", action="store_true")
     given = parser.parse_args()
     if (worker := os.fork()) == 0:  # like SGLang's scheduler, which holds the GPU
         threading.Event().wait()
+    print(f"dtype {given.dtype} targets {given.lora_target_modules}")
     print(f"pids {os.getpid()} {worker} gpus {os.environ.get('CUDA_VISIBLE_DEVICES')}", flush=True)
     server = FakeSGLang(
         given.model_path,
@@ -351,6 +360,7 @@ def main():
         end_id=END,
         max_lora_rank=given.max_lora_rank,
         deterministic=given.enable_deterministic_inference,
+        records_routes=given.moe_runner_backend == "triton",  # as on Blackwell
         port=given.port,
     )
     with server, contextlib.suppress(KeyboardInterrupt):

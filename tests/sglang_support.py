@@ -38,7 +38,7 @@ def real_server_on_a_cpu(more_arguments=""):
     if not (folder := os.environ.get("WHIFFLETREE_SGLANG")):
         pytest.skip("WHIFFLETREE_SGLANG does not name a folder made by tests/setup-sglang")
     arguments = (
-        "--device cpu --dtype float32 --attention-backend torch_native --lora-backend torch_native "
+        "--device cpu --attention-backend torch_native --lora-backend torch_native "
         "--sampling-backend pytorch --grammar-backend none --disable-overlap-schedule "
         f"--max-total-tokens 8192 --max-running-requests 8 {more_arguments}"
     )

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from whiffletree.proxy.sglang.experts import Experts
+from whiffletree.proxy.sglang.experts import Experts, UnusableRoutes
 from whiffletree.proxy.sglang.server import Generated, Options, Server, ServerFault, Unreachable
 from whiffletree.proxy.sglang.settings import Needs
 
@@ -31,11 +31,11 @@ async def examine(server: Server, needs: Needs, experts: Experts | None) -> Abil
         lacks.append("/generate gives no output_token_logprobs")
     else:
         lacks += await _lacks_context(server, needs, reply.output_token_logprobs[0].id)
-    if experts and experts.routes(reply.routed_experts, len(_PROMPT)) is None:
-        lacks.append(
-            "/generate gives no routed_experts that fit this model; "
-            "start it with --enable-return-routed-experts"
-        )
+    if experts:
+        try:
+            experts.routes(reply.routed_experts, len(_PROMPT))
+        except UnusableRoutes as error:
+            lacks.append(str(error))
     if needs.publishes:
         lacks += await _lacks_for_training(server, reply)
     try:
@@ -46,8 +46,8 @@ async def examine(server: Server, needs: Needs, experts: Experts | None) -> Abil
         options = Options()
     if needs.lora_rank and (options.max_lora_rank or 0) < needs.lora_rank:
         lacks.append(
-            f"it takes no adapter of rank {needs.lora_rank}; start it with --enable-lora "
-            f"--max-lora-rank {needs.lora_rank} --lora-target-modules all"
+            f"it takes no adapter of rank {needs.lora_rank}; "
+            f"start it with {' '.join(needs.lora_arguments())}"
         )
     if lacks:
         raise ServerFault(server.url, "; ".join(lacks))
@@ -86,12 +86,14 @@ async def _lacks_for_training(server: Server, reply: Generated) -> list[str]:
     if len(reply.input_token_logprobs or ()) != len(_PROMPT):
         lacks.append("/generate gives no input_token_logprobs")
     cool, warm = [await _lead_of_likeliest(server, temperature) for temperature in (1, 4)]
-    if cool > 0.01 and warm > 0.75 * cool:
+    if cool is None or warm is None:
+        lacks.append("/generate gives no output_top_logprobs")
+    elif cool > 0.01 and warm > 0.75 * cool:
         lacks.append("its log-probs ignore the temperature; unset SGLANG_RETURN_ORIGINAL_LOGPROB")
     return lacks
 
 
-async def _lead_of_likeliest(server: Server, temperature: float) -> float:
+async def _lead_of_likeliest(server: Server, temperature: float) -> float | None:
     sampling = _ONE_TOKEN | {"temperature": temperature}
     tops = (await server.generate(_PROMPT, sampling, top_logprobs_num=8)).output_top_logprobs
-    return tops[0][0].logprob - tops[0][-1].logprob if tops and tops[0] else 0.0
+    return tops[0][0].logprob - tops[0][-1].logprob if tops and tops[0] else None

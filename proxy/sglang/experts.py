@@ -8,12 +8,21 @@ import numpy as np
 
 from whiffletree.proxy.errors import InputError
 
+# On Blackwell, SGLang's default kernel chooses experts inside itself, and records only zeros.
+RECORDING_ARGUMENTS = ("--enable-return-routed-experts", "--moe-runner-backend", "triton")
+_TOO_MANY_ZEROS = 64
+
+
+class UnusableRoutes(ValueError):
+    pass
+
 
 class Experts(msgspec.Struct, frozen=True):
     layers: int
     routed_layers: tuple[int, ...]
     """SGLang gives a row of zeros for each of the others."""
     choices: int
+    count: int
 
     @classmethod
     def read(cls, model_folder: Path) -> "Experts":
@@ -28,12 +37,27 @@ class Experts(msgspec.Struct, frozen=True):
             if layer not in (config.get("mlp_only_layers") or ())
             and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
         )
-        return cls(config["num_hidden_layers"], routed, config["num_experts_per_tok"])
+        count = config.get("num_experts") or config["num_local_experts"]
+        return cls(config["num_hidden_layers"], routed, config["num_experts_per_tok"], count)
 
-    def routes(self, given: bytes | None, tokens: int) -> bytes | None:
-        """None unless a route was given for exactly this many tokens."""
-        given = given or b""
-        if len(given) != 4 * tokens * self.layers * self.choices:
-            return None
-        rows = np.frombuffer(given, "<i4").reshape(tokens, self.layers, self.choices)
-        return rows[:, self.routed_layers].astype("<u2").tobytes()
+    def routes(self, given: bytes | None, tokens: int) -> bytes:
+        """Raises `UnusableRoutes` unless each of so many tokens has one that a router can give."""
+        if len(given or b"") != 4 * tokens * self.layers * self.choices:
+            raise _unusable(f"routed_experts that do not fit {tokens} tokens of this model", given)
+        rows = np.frombuffer(given or b"", "<i4").reshape(tokens, self.layers, self.choices)
+        rows = rows[:, self.routed_layers]
+        if ((rows < 0) | (rows >= self.count)).any():
+            raise _unusable(f"routed_experts outside the model's {self.count} experts", given)
+        # With one choice a token, only their number shows that zeros are no routes.
+        if not rows.any() and rows.size >= (_TOO_MANY_ZEROS if self.choices == 1 else 1):
+            raise _unusable("routed_experts that are all zero", given)
+        if not np.diff(np.sort(rows)).all():
+            raise _unusable("routed_experts in which a token chooses one expert twice", given)
+        return rows.astype("<u2").tobytes()
+
+
+def _unusable(what: str, given: bytes | None) -> UnusableRoutes:
+    return UnusableRoutes(
+        f"/generate gives {what if given else 'no routed_experts'}; "
+        f"start the server with {' '.join(RECORDING_ARGUMENTS)}"
+    )

@@ -33,7 +33,7 @@ _LONGEST_BACK_OFF = 256
 
 class Published(msgspec.Struct, frozen=True):
     probe_gap: float
-    """The largest difference from the trainer's log-probs, over the servers that passed."""
+    """The largest `Reading.gap` of the servers that passed."""
     seconds: float
     servers: int
     """How many hold the new version."""
@@ -261,6 +261,9 @@ class Fleet:
             logprob_start_len=0,
             lora_path=adapter,
         )
+        for field in "weight_version", "input_token_logprobs":
+            if getattr(reply, field) is None:
+                raise ServerFault(server.url, f"/generate gave no {field}")
         scored = (reply.input_token_logprobs or [])[1:]
         logprobs = [each[0] for each in scored if each and isinstance(each[0], int | float)]
         reading = Reading(probe, logprobs)

@@ -13,7 +13,7 @@ import msgspec
 from whiffletree.proxy.chat import ContextOverflow
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest, Span
-from whiffletree.proxy.sglang.experts import Experts
+from whiffletree.proxy.sglang.experts import Experts, UnusableRoutes
 from whiffletree.proxy.sglang.routing import Router
 from whiffletree.proxy.sglang.server import (
     Generated,
@@ -179,7 +179,8 @@ class Follower:
             if ending == "abort":
                 await pause_to_retry(0.1)
             elif not (at_edge and ending == "length"):
-                raise ServerFault(url, f"/generate gave no token after a prompt of {len(context)}")
+                what = "output_token_logprobs" if reply.output_token_logprobs is None else "token"
+                raise ServerFault(url, f"/generate gave no {what} after a prompt of {len(context)}")
             return _Piece(final=ending != "abort")
         stops = (count for count, each in enumerate(tokens, 1) if each.id in request.stop_ids)
         wanted = min(next(stops, len(tokens)), budget)
@@ -192,13 +193,15 @@ class Follower:
             piece.final = kept[-1].id in request.stop_ids or (ending == "stop" and not its_own)
         if experts:
             routed = len(context) + len(tokens) - 1 - routes_from
-            routes = experts.routes(reply.routed_experts, routed)
-            if routes is None and ending != "abort":
-                raise ServerFault(url, f"/generate gave no routed_experts for {routed} tokens")
+            try:
+                piece.routes = experts.routes(reply.routed_experts, routed)
+            except UnusableRoutes as error:
+                if ending == "abort":
+                    return _Piece()
+                raise ServerFault(url, str(error)) from error
             # After a change of weights, the server recomputes the routes of the earlier tokens.
-            if routes is None or len(kept) < len(tokens) or len(reply.weight_versions or ()) > 1:
+            if len(kept) < len(tokens) or len(reply.weight_versions or ()) > 1:
                 return _Piece()
-            piece.routes = routes
         return piece
 
     async def _generate(
@@ -235,6 +238,8 @@ class Follower:
         count = len(reply.output_token_logprobs or ())
         if holding.label is None:
             return [holding.version] * count
+        if not reply.weight_versions and reply.weight_version is None:
+            raise ServerFault(url, "/generate gave no weight_version")
         # A server that gives no spans has its requests aborted before its weights change.
         spans = reply.weight_versions or [LabelSpan(reply.weight_version or "", 0, count)]
         versions: list[int] = []

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from whiffletree.proxy.errors import InfrastructureError, InputError
+from whiffletree.proxy.sglang.experts import RECORDING_ARGUMENTS
 from whiffletree.proxy.sglang.follower import UNUSABLE_CONTEXT
 from whiffletree.proxy.sglang.server import Server, ServerFault, open_http, pause_to_retry
 from whiffletree.proxy.sglang.settings import KEY_VARIABLE, Needs, Servers
@@ -101,11 +102,12 @@ class _Launched:
 def _arguments(servers: Servers, model_folder: Path, needs: Needs) -> list[str]:
     words = ["--model-path", str(model_folder.absolute()), "--tp-size", str(servers.sglang_tensor)]
     words += ["--context-length", str(needs.max_context + UNUSABLE_CONTEXT)]
+    # SGLang's own `auto` would serve float32 weights in float16.
+    words += ["--dtype", "bfloat16" if needs.dtype == "auto" else needs.dtype]
     if needs.routes:
-        words += ["--enable-return-routed-experts"]
+        words += RECORDING_ARGUMENTS
     if needs.lora_rank:
-        words += ["--enable-lora", "--max-lora-rank", str(needs.lora_rank)]
-        words += ["--lora-target-modules", "all"]
+        words += needs.lora_arguments()
     if servers.sglang_seeds:
         words += ["--enable-deterministic-inference"]
     return words + servers.arguments()

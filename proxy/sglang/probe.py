@@ -17,7 +17,7 @@ class Probe(msgspec.Struct, frozen=True):
     logprobs: list[float]
     """The trainer's, at temperature 1, of each id but the first."""
     tolerance: float
-    """For the largest absolute difference."""
+    """For `Reading.gap`."""
 
     def __post_init__(self) -> None:
         if not 0 < len(self.logprobs) == len(self.ids) - 1:
@@ -32,14 +32,16 @@ class Reading(msgspec.Struct, frozen=True):
 
     @property
     def gap(self) -> float:
-        return float(np.abs(np.subtract(self.logprobs, self.probe.logprobs)).max())
+        """What a tenth of the differences pass. Rounding alone can throw a few tokens far off."""
+        gaps = np.abs(np.subtract(self.logprobs, self.probe.logprobs))
+        return float(np.quantile(gaps, 0.9)) if np.isfinite(gaps).all() else np.inf
 
     def objection(self, earlier: Iterable[Probe], last: "Reading | None") -> str | None:
         """`earlier` are the probes of other versions, and `last` is this server's last reading."""
         probe, ids = self.probe, self.probe.ids
-        if not self.gap <= probe.tolerance:
+        if self.gap > probe.tolerance:
             return (
-                f"its log-probs are up to {self.gap:.3g} from the trainer's, "
+                f"a tenth of its log-probs are {self.gap:.3g} or more from the trainer's, "
                 f"past the tolerance of {probe.tolerance:g}"
             )
         # A step can be smaller than the tolerance. With the factor of 2, noise that is as near
@@ -59,4 +61,6 @@ class Reading(msgspec.Struct, frozen=True):
 
 
 def _distance(ours: Sequence[float], theirs: Sequence[float]) -> float:
-    return float(np.sqrt(np.mean(np.square(np.subtract(ours, theirs)))))
+    """The mean difference, without the largest tenth."""
+    gaps = np.sort(np.abs(np.subtract(ours, theirs)))
+    return float(gaps[: len(gaps) - len(gaps) // 10].mean())

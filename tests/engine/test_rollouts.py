@@ -1,5 +1,9 @@
 """Whole runs that overlap, collect, learn from stored shards, or sample from SGLang."""
 
+import contextlib
+import http.client
+import json
+
 import distinct_rewards
 import jax
 import msgspec
@@ -130,6 +134,45 @@ def test_an_update_that_sglang_ignores_stops_the_run(smoke_run, tmp_path, server
     with pytest.raises(InfrastructureError, match=r"version 1.*did not take"):
         smoke(tmp_path, *from_export(smoke_run), *flags)
     assert len(untimed(tmp_path)) == 1
+
+
+@pytest.mark.slow
+def test_a_server_that_passes_the_probe_but_samples_otherwise_stops_the_run(smoke_run, tmp_path):
+    def decodes_wrongly(folder):
+        right = ordinary_model(folder)
+        return lambda ids: right(ids) if len(ids) <= 64 else np.roll(right(ids), 1)
+
+    with FakeSGLang(smoke_run[0] / "export", decodes_wrongly) as server:
+        flags = f"--sglang_urls={server.url}", "--checkpoint_every=1", *FEW
+        with pytest.raises(InputError, match=r"step 1: logprob_gap is .* different networks"):
+            smoke(tmp_path, *from_export(smoke_run), *flags)
+    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_training_launches_servers_with_its_own_type_and_targets(smoke_run, tmp_path):
+    (program := tmp_path / "python").write_text('#!/bin/sh\necho "$@"\n')
+    program.chmod(0o755)
+    flags = *from_export(smoke_run), "--sglang_gpus=0", f"--sglang_python={program}"
+    with pytest.raises(InfrastructureError, match=r"--dtype float32 .*modules q_proj v_proj --h"):
+        smoke(tmp_path / "run", *flags, "--lora_rank=2", "--lora_targets=v_proj,q_proj")
+    with pytest.raises(InputError, match="q_proj only together with v_proj"):
+        smoke(tmp_path / "run", *flags, "--lora_rank=2", "--lora_targets=q_proj")
+
+
+def test_sglang_accepts_the_sampling_defaults_of_an_export(smoke_run, server):
+    """It puts them into each chat request that gives none."""
+
+    def status(sampling):
+        body = {"rid": "r", "input_ids": [1], "sampling_params": sampling | {"max_new_tokens": 0}}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as link:
+            link.request("POST", "/generate", json.dumps(body))
+            return link.getresponse().status
+
+    stored = json.loads((smoke_run[0] / "export/generation_config.json").read_bytes())
+    names = {"repetition_penalty", "temperature", "top_k", "top_p", "min_p"} & stored.keys()
+    defaults = {name: stored[name] for name in names}
+    assert defaults["temperature"] > 0
+    assert (status(defaults), status(defaults | {"top_k": 0})) == (200, 400)
 
 
 def test_evaluate_needs_only_generate_of_a_server(smoke_run, tmp_path, server):

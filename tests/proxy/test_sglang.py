@@ -72,9 +72,12 @@ def versions(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def real_url(versions, tmp_path_factory):
-    servers = real_server_on_a_cpu("--lora-target-modules q_proj k_proj v_proj")
+    servers = real_server_on_a_cpu()
     logs = tmp_path_factory.mktemp("logs")
-    needs = Needs(max_context=CONTEXT, routes=True, lora_rank=RANK)
+    targets = "q_proj", "k_proj", "v_proj"
+    needs = Needs(
+        max_context=CONTEXT, routes=True, dtype="float32", lora_rank=RANK, lora_targets=targets
+    )
     loop, stack = asyncio.new_event_loop(), contextlib.AsyncExitStack()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     with pytest.MonkeyPatch.context() as patch:

@@ -21,8 +21,8 @@ from sglang_support import (
 )
 
 from whiffletree.proxy.errors import InfrastructureError, InputError
-from whiffletree.proxy.sglang import Follower, Probe, Servers, View
-from whiffletree.proxy.sglang.experts import Experts
+from whiffletree.proxy.sglang import Follower, Needs, Probe, Servers, View
+from whiffletree.proxy.sglang.experts import Experts, UnusableRoutes
 from whiffletree.proxy.sglang.probe import Reading
 from whiffletree.proxy.sglang.routing import Router
 
@@ -68,6 +68,8 @@ async def test_sampling_needs_only_generate_with_ids_and_their_log_probs(start, 
         ({"lacks": ("output_token_logprobs",)}, {}, "no output_token_logprobs"),
         ({"lacks": ("/generate",)}, {}, "/generate gave 404"),
         ({"lacks": ("routed_experts",)}, {"routes": True}, "--enable-return-routed-experts"),
+        ({"records_routes": False}, {"routes": True}, "all zero; .* --moe-runner-backend triton"),
+        ({"lacks": ("output_top_logprobs",)}, None, "no output_top_logprobs"),
         ({"lacks": ("/update_weights_from_disk",)}, None, "no /update_weights_from_disk"),
         ({"lacks": ("weight_version", "input_token_logprobs")}, None, "weight_version; .* input_"),
         ({"ignores_temperature": True}, None, "ignore the temperature"),
@@ -82,6 +84,28 @@ async def test_the_start_up_probe_names_what_a_server_lacks(start, switches, nee
     with pytest.raises(InputError, match=f"^{lacking.url}: .*{named}"):
         async with fleet_of(lacking, **{"publishes": True} if needs is None else needs):
             pass
+
+
+@pytest.mark.parametrize(
+    ("switches", "named"),
+    [
+        ({"lacks": ("output_token_logprobs",)}, "no output_token_logprobs"),
+        ({"lacks": ("routed_experts",)}, "no routed_experts"),
+        ({"lacks": ("weight_version", "weight_versions")}, "no weight_version"),
+        ({"records_routes": False}, "routed_experts that are all zero"),
+    ],
+)
+@in_a_loop
+async def test_what_a_reply_lacks_later_in_a_run_is_named_too(start, versions, switches, named):
+    server, settings = start(), {"sglang_wait_seconds": 0.1}
+    async with fleet_of(server, publishes=True, routes=True, settings=settings) as fleet:
+        await publish(fleet, versions, 0)
+        vars(server).update(switches)
+        with pytest.raises(InfrastructureError, match=named):
+            await fleet.sample(request())
+        server.lacks = ("input_token_logprobs",)
+        with pytest.raises(InfrastructureError, match="no input_token_logprobs"):
+            await publish(fleet, versions, 1)
 
 
 @in_a_loop
@@ -344,8 +368,62 @@ def test_bfloat16_noise_raises_no_alarm_yet_a_server_that_stands_still_is_caught
     assert Reading(Probe([1, 2], [float("nan")], 1.0), [-1.0]).objection([], None)
 
 
+def test_a_few_tokens_far_off_raise_no_alarm_in_1000_updates_yet_damage_is_caught():
+    """The noise has the size and the tails of SmolLM2's in bfloat16, and the damage a layer's."""
+    rng, ids, earlier, last, largest = np.random.default_rng(0), list(range(64)), [], None, []
+    exact = rng.uniform(-9, 0, 63)
+
+    def rounded(logprobs):
+        return (logprobs + rng.standard_t(3, 63) * 0.03).tolist()
+
+    for _ in range(1000):
+        probe = Probe(ids, rounded(exact := exact + rng.normal(0, 0.003, 63)), 0.5)
+        reading = Reading(probe, rounded(exact))
+        assert reading.objection(earlier, last) is None
+        damaged = Reading(probe, rounded(exact + rng.laplace(0, 0.5, 63)))
+        assert "past the tolerance" in damaged.objection(earlier, last)
+        earlier, last = [*earlier[:1], *earlier[1:][-1:], probe], reading
+        largest.append(np.abs(np.subtract(reading.logprobs, probe.logprobs)).max())
+    assert sum(each > 0.5 for each in largest) > 10
+    assert Reading(probe, [-np.inf, *probe.logprobs[1:]]).objection([], None)
+
+
+@pytest.mark.parametrize(
+    ("choices", "spoil", "named"),
+    [
+        (2, lambda rows: rows * 0, "all zero"),
+        (1, lambda rows: rows * 0, "all zero"),
+        (2, lambda rows: np.where(np.arange(40)[:, None, None] == 39, 0, rows), "expert twice"),
+        (2, lambda rows: rows - 1, "outside the model's 8 experts"),
+        (2, lambda rows: rows + 2**16, "outside the model's 8 experts"),
+        (2, lambda rows: rows[1:], "do not fit 40 tokens"),
+    ],
+)
+def test_routes_that_no_router_can_give_are_refused(choices, spoil, named):
+    experts = Experts(layers=2, routed_layers=(0, 1), choices=choices, count=8)
+    rows = np.random.default_rng(0).random((40, 2, 8)).argsort()[..., :choices]
+    assert experts.routes(rows.astype("<i4").tobytes(), 40) == rows.astype("<u2").tobytes()
+    with pytest.raises(UnusableRoutes, match=named):
+        experts.routes(spoil(rows).astype("<i4").tobytes(), 40)
+
+
+@pytest.mark.parametrize(
+    ("targets", "named"),
+    [
+        ("in_proj k_proj out_proj q_proj v_proj w1", "out_proj, w1; give .*=k_proj,q_proj,v_proj,"),
+        ("o_proj q_proj", "q_proj only together with v_proj"),
+        ("k_proj", "k_proj only together with q_proj and v_proj"),
+        ("down_proj up_proj", "up_proj only together with gate_proj"),
+    ],
+)
+def test_an_adapter_that_sglang_cannot_load_is_refused_before_any_launch(targets, named):
+    with pytest.raises(InputError, match=f"^--lora_targets: .*{named}"):
+        Needs(max_context=64, lora_rank=4, lora_targets=tuple(targets.split()))
+
+
 def test_routes_leave_out_the_layers_that_have_no_experts(tmp_path):
     config = {"num_hidden_layers": 6, "num_experts_per_tok": 2, "decoder_sparse_step": 2}
+    config["num_experts"] = 12
     (tmp_path / "config.json").write_bytes(msgspec.json.encode(config | {"mlp_only_layers": [3]}))
     routes = Experts.read(tmp_path).routes(np.arange(12, dtype="<i4").tobytes(), tokens=1)
     assert np.frombuffer(routes, "<u2").tolist() == [2, 3, 10, 11]

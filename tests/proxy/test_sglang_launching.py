@@ -92,6 +92,15 @@ async def test_no_server_outlives_a_run_that_is_killed(versions, tmp_path):
 
 
 @in_a_loop
+async def test_a_server_gets_the_runs_type_and_targets_and_records_routes(versions, tmp_path):
+    servers = Servers(sglang_gpus="0", sglang_python=sys.executable)
+    needs = Needs(max_context=64, routes=True, lora_rank=4, lora_targets=("q_proj", "v_proj"))
+    async with open_fleet(servers, versions[0].folder, needs, tmp_path) as fleet:
+        assert any((await fleet.sample(request())).routes)
+    assert "dtype bfloat16 targets ['q_proj', 'v_proj']" in (tmp_path / "sglang-0.log").read_text()
+
+
+@in_a_loop
 async def test_a_server_that_cannot_start_is_reported_in_its_own_words(versions, tmp_path):
     with pytest.raises(InfrastructureError, match=r"sglang-0.log: .*arguments: --x \$\(true\) a;b"):
         async with launching(versions, tmp_path, sglang_arguments="--x $(true) 'a;b'"):
