@@ -14,10 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.storage import check_version, fetched, place_of, read_if_there
+from whiffletree.rollout.storage import (
+    EXPORT_STAMP,
+    check_version,
+    fetched,
+    place_of,
+    read_if_there,
+)
 
 FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "lfm2")
-EXPORT_STAMP, EXPORT_VERSION = "whiffletree.json", 1
+EXPORT_VERSION = 1
 _ROPE_TYPES = ("default", "linear", "llama3")
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -25,8 +25,8 @@ from whiffletree.engine.model import Decoder, completed, trainable, weight_table
 from whiffletree.engine.trainer import CriticState, TrainState
 from whiffletree.engine.weights import abstract_decoder, wait_for_all
 from whiffletree.proxy.errors import InputError, describe
+from whiffletree.rollout.saved_models import saved_steps
 from whiffletree.rollout.storage import (
-    COMMITTED,
     Place,
     StorageError,
     check_version,
@@ -68,12 +68,13 @@ class Checkpoints:
         logging.getLogger("absl").addFilter(self._is_news)
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *exception: object) -> None:
         try:
-            self.wait()
+            if kind is not KeyboardInterrupt:  # a second Ctrl-C
+                self.wait()
         finally:
             self._copies.close()
-            self._finisher.shutdown()
+            self._finisher.shutdown(wait=False)
             logging.getLogger("absl").removeFilter(self._is_news)
 
     def _is_news(self, record: logging.LogRecord) -> bool:
@@ -91,10 +92,13 @@ class Checkpoints:
     def _steps(self) -> tuple[list[int], list[int]]:
         """Those begun, and those that are whole."""
         begun = sorted(int(name) for name in names_in(self._folder) if name.isdecimal())
-        return begun, [step for step in begun if COMMITTED in names_in(self._folder / str(step))]
+        return begun, saved_steps(self._folder)
 
-    def save(self, step: int, state: TrainState) -> None:
-        """Returns once the arrays are copied, so the next step may overwrite them."""
+    def save(self, step: int, state: TrainState, spared: Collection[int] = ()) -> None:
+        """Returns once the arrays are copied, so the next step may overwrite them.
+
+        Once it is whole, older checkpoints are pruned, but for the `spared`.
+        """
         contents = {"weights": _by_name(state.model), "optimiser": _optimiser_by_name(state.adam)}
         if state.critic:
             contents["critic"] = _by_path(trainable(state.critic))
@@ -117,7 +121,7 @@ class Checkpoints:
             with context:
                 items = contents | {"progress": progress}
                 writing = orbax.save_checkpointables_async(target, items)
-        self._saving = self._finisher.submit(self._finish, step, writing)
+        self._saving = self._finisher.submit(self._finish, step, writing, spared)
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
@@ -129,7 +133,7 @@ class Checkpoints:
         if saving:
             saving.result()
 
-    def _finish(self, step: int, writing: Any) -> None:
+    def _finish(self, step: int, writing: Any, spared: Collection[int]) -> None:
         with self._reporting_save(step):
             writing.result()
             if self._staging and not isinstance(self._folder, Path):
@@ -138,6 +142,7 @@ class Checkpoints:
             self._remove_leftovers()
             begun, whole = self._steps()
             kept = [each for each in whole if each <= step][-(self._keep or 0) :]
+            kept += [each for each in whole if each in spared]
             for older in begun:
                 if older < step and older not in kept:
                     remove_folder(self._folder / str(older))
@@ -220,10 +225,10 @@ class Checkpoints:
             raise
         except Exception as error:
             earlier = [each for each in self._steps()[1] if each < step]
-            then = f"go back to step {earlier[-1]}" if earlier else "start over"
+            back = f"delete it to go back to step {earlier[-1]}" if earlier else ""
             raise InputError(
-                f"{self._folder / str(step)}: cannot be read; if it is damaged, delete it to "
-                f"{then} ({_cause(error)})"
+                f"{self._folder / str(step)}: cannot be read; if it is damaged, "
+                f"{back or 'start over in another --run_dir'} ({_cause(error)})"
             ) from error
 
 

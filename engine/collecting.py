@@ -12,6 +12,7 @@ def collect(settings: Collecting, progress: Progress) -> None:
     settings = fitted_to(harnesses, settings)
     tasks = tasks_of(settings, harnesses)
     with workbench("collect", settings, tasks, harnesses, progress, ("steps",)) as bench:
+        bench.folder.accept()
         bench.folder.metrics.keep(lambda line: True)  # a killed run may have left half a line
         steps = range(len(bench.folder.metrics.read()) + 1, settings.steps + 1)
         with sampled(bench, settings, harnesses, steps) as feed:

@@ -134,7 +134,8 @@ def workbench(
         background = stack.enter_context(open_background())
         free = (*MAY_ALWAYS_CHANGE, *may_change)
         pod.relay_stops(background)
-        pod.lead(lambda: stack.enter_context(folder.claimed(verb, flattened(settings), free)))
+        claim = folder.claimed(verb, flattened(settings), free, on_trial=verb != "evaluate")
+        pod.lead(lambda: stack.enter_context(claim))
         if isinstance(settings, Collecting):
             pod.lead(lambda: folder.pin_tasks(_digest(tasks.train)))
         if not isinstance(settings, Training):  # which describes its model only at its first start

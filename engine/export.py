@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -13,7 +14,6 @@ import jax
 
 from whiffletree.engine import adapters
 from whiffletree.engine.architecture import (
-    EXPORT_STAMP,
     EXPORT_VERSION,
     Adapter,
     Architecture,
@@ -33,9 +33,12 @@ from whiffletree.engine.weights import (
 )
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.run_folder import RunFolder
+from whiffletree.rollout.saved_models import chosen_step, saved_steps, step_only_in_export
 from whiffletree.rollout.storage import (
-    COMMITTED,
+    EXPORT_STAMP,
     Place,
+    files_into,
+    is_vacant,
     local_copy,
     names_in,
     place_of,
@@ -43,6 +46,8 @@ from whiffletree.rollout.storage import (
 )
 
 log = logging.getLogger(__name__)
+
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
@@ -54,7 +59,7 @@ def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
         "eos_token_id": sorted(policy.codec.stop_ids),
         "pad_token_id": policy.codec.tokenizer.pad_token_id,
     }
-    with whole_folder(out) as folder:
+    with files_into(out) as folder:
         policy.codec.tokenizer.save_pretrained(folder)
         shutil.copyfile(policy.folder / "config.json", folder / "config.json")
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
@@ -68,36 +73,47 @@ def describe_adapter(adapter: Adapter, model: str, policy: OpenPolicy, run: RunF
         model = str(run.path / "base")
     elif Path(model).expanduser().is_dir():
         model = str(policy.folder.resolve())
-    with local_copy(run.model) as described, whole_folder(run.model) as folder:
+    with local_copy(run.model) as described, files_into(run.model) as folder:
         shutil.copytree(described, folder, dirs_exist_ok=True)
         adapters.write_config(adapter, model, folder)
 
 
 def export_model(
-    model: Decoder, description: Place, out: Place, dtype: StoredType, form: ExportForm = "merged"
+    model: Decoder,
+    description: Place,
+    out: Place,
+    dtype: StoredType,
+    form: ExportForm = "merged",
+    step: int | None = None,
+    base_name: str = "",
 ) -> None:
-    """Every process must call it."""
-    with local_copy(description) as described, _described(described, out, dtype, form) as folder:
+    """Every process must call it. `base_name` is for an adapter whose base has moved."""
+    with (
+        local_copy(description) as described,
+        _described(described, out, dtype, form, step) as folder,
+    ):
         if form == "adapter":
-            base_name = None if jax.process_index() else adapters.read_config(described)[1]
-            adapters.save_adapter(model, folder, dtype, base_name)
+            named = None if jax.process_index() else base_name or adapters.read_config(described)[1]
+            adapters.save_adapter(model, folder, dtype, named)
         else:
             save_weights(model, folder, dtype)
 
 
 @contextlib.contextmanager
 def _described(
-    description: Path, out: Place, dtype: StoredType, form: ExportForm
+    description: Path, out: Place, dtype: StoredType, form: ExportForm, step: int | None
 ) -> Iterator[Path]:
-    """A folder that lacks only its weights, and becomes `out` once it has them."""
+    """A folder that lacks only its weights, and whose files go to `out` once it has them."""
     if jax.process_index():
         yield description  # only process 0 writes
     else:
-        with whole_folder(out) as folder:
+        with files_into(out, outdated=_WEIGHTS.fullmatch) as folder:
             # Loaders tell an adapter from a whole model by which configuration is there.
-            other = shutil.ignore_patterns(adapters.CONFIG if form == "merged" else "config.json")
-            shutil.copytree(description, folder, ignore=other, dirs_exist_ok=True)
-            (folder / EXPORT_STAMP).write_text(json.dumps({"format_version": EXPORT_VERSION}))
+            other = adapters.CONFIG if form == "merged" else "config.json"
+            left_out = shutil.ignore_patterns(other, ".*", "README*")
+            shutil.copytree(description, folder, ignore=left_out, dirs_exist_ok=True)
+            stamp = {"format_version": EXPORT_VERSION, "step": step}
+            (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
             if (generation := folder / "generation_config.json").exists():
                 # No top-k: SGLang refuses 0, and transformers refuses -1 and reads none as 50.
                 _amend(generation, top_k=Architecture.read(description).vocabulary)
@@ -111,41 +127,68 @@ def _amend(path: Path, **fields: object) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | fields, indent=2))
 
 
+def set_aside_last_copy(run: RunFolder) -> None:
+    """Call it before writing `export/`, which may hold all that is left of a finished model."""
+    if (step := step_only_in_export(run)) is not None:
+        aside = run.path / f"export-step-{step}"
+        with local_copy(run.export) as last, files_into(aside) as folder:
+            shutil.copytree(last, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+        log.info("The model of step %d has no checkpoint, so it is kept in %s", step, aside)
+
+
+def base_of(run: RunFolder) -> str:
+    """Where the base of a LoRA run is, though the run or the folder around it has been moved."""
+    if names_in(run.path / "base"):
+        return str(run.path / "base")
+    with local_copy(run.model) as described:
+        recorded = adapters.read_config(described)[1]
+    given = Path(run.settings().get("model", "")).expanduser()
+    has_moved = recorded and not Path(recorded).is_dir() and given.is_dir()
+    return str(given.resolve()) if has_moved else recorded
+
+
 def export_run(
     run: RunFolder,
     out: Place,
     dtype: StoredType,
     form: ExportForm = "merged",
-    step: int | None = None,
+    step: int | str = "latest",
+    base_name: str = "",
 ) -> int:
-    """Exports a checkpoint, or the latest, holding one weight at a time, and returns its step."""
+    """Exports a checkpoint, holding one weight at a time, and returns its step."""
     run.settings("train")
-    if out != run.export and (out.is_file() or names_in(out)):
+    if out != run.export and not is_vacant(out):
         raise InputError(f"--out={out}: exists and is not an empty folder")
+    number = chosen_step(run, str(step))
     with Checkpoints(run.checkpoints) as checkpoints, contextlib.ExitStack() as stack:
-        if step is None and (step := checkpoints.latest) is None:
-            raise InputError(f"{run.path}: the run has no checkpoint yet")
         described = stack.enter_context(local_copy(run.model))
-        (adapter, base_name), mesh = adapters.read_config(described), make_mesh("data=1")
+        adapter, mesh = adapters.read_config(described)[0], make_mesh("data=1")
         architecture = dataclasses.replace(Architecture.read(described), adapter=adapter)
+        if adapter is None and (form == "adapter" or base_name):
+            flag = "--base_model" if base_name else "--export_as=adapter"
+            raise InputError(f"{flag}: {run.path} was trained without LoRA")
+        base_name = base_name or base_of(run)
+        if out == run.export:
+            set_aside_last_copy(run)
         if form == "adapter":
-            if adapter is None:
-                raise InputError(f"--export_as=adapter: {run.path} was trained without LoRA")
-            export_model(checkpoints.weights(step, architecture, mesh), described, out, dtype, form)
-            return step
+            model = checkpoints.weights(number, architecture, mesh)
+            export_model(model, described, out, dtype, form, number, base_name)
+            return number
         trained, frozen = abstract_decoder(architecture, mesh), base_table(architecture)
         if adapter:
+            if Path(base_name).is_absolute() and not Path(base_name).is_dir():
+                raise InputError(f"{base_name}: the base model is gone; name it with --base_model")
             load = stack.enter_context(reading(locate(base_name), architecture, mesh, "float32"))
 
         def weight(name: str) -> jax.Array:
             if name in trained.weights:
-                return checkpoints.weight(step, name, trained.weight(name))
-            checkpoints.check_base(step, name, base := load(frozen[name]))
+                return checkpoints.weight(number, name, trained.weight(name))
+            checkpoints.check_base(number, name, base := load(frozen[name]))
             return base
 
-        with _described(described, out, dtype, form) as folder:
+        with _described(described, out, dtype, form, number) as folder:
             write_weights(architecture, weight, folder, dtype)
-    return step
+    return number
 
 
 @contextlib.contextmanager
@@ -157,19 +200,15 @@ def loadable(model: str) -> Iterator[str]:
     if not model or "run.json" not in names_in(run.path):
         yield model
         return
-    steps = [
-        int(name)
-        for name in names_in(run.checkpoints)
-        if name.isdecimal() and COMMITTED in names_in(run.checkpoints / name)
-    ]
+    steps = saved_steps(run.checkpoints)
     if is_checkpoint and int(place.name) not in steps:
-        kept = ", ".join(map(str, sorted(steps))) or "none"
+        kept = ", ".join(map(str, steps)) or "none"
         raise InputError(f"--model={model}: no such checkpoint; the run has {kept}")
     if not steps and names_in(run.export):
         yield str(run.export)
         return
     with tempfile.TemporaryDirectory(prefix="whiffletree-") as scratch:
-        out, step = Path(scratch, "model"), int(place.name) if is_checkpoint else None
+        out, step = Path(scratch, "model"), int(place.name) if is_checkpoint else "latest"
         log.info(
             "Step %d of %s is in %s", export_run(run, out, "float32", step=step), run.path, out
         )

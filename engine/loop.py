@@ -28,7 +28,13 @@ from whiffletree.engine.experiment import (
     tasks_of,
     workbench,
 )
-from whiffletree.engine.export import describe_adapter, describe_model, export_model
+from whiffletree.engine.export import (
+    base_of,
+    describe_adapter,
+    describe_model,
+    export_model,
+    set_aside_last_copy,
+)
 from whiffletree.engine.imitation import Teacher
 from whiffletree.engine.learning import check_packs, initial_state, learn, pack_length, sft_step
 from whiffletree.engine.mesh import make_mesh
@@ -43,6 +49,7 @@ from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped
 from whiffletree.rollout.evaluation import Evaluation
 from whiffletree.rollout.filters import filter_counts
 from whiffletree.rollout.metrics import batch_metrics
+from whiffletree.rollout.saved_models import can_go_on, spared_steps
 from whiffletree.rollout.shards import Shard
 from whiffletree.rollout.storage import local_copy, remove_folder
 
@@ -71,12 +78,21 @@ def _train(settings: Training, progress: Progress) -> list[Evaluation]:
         workbench("train", settings, tasks, used, progress, _MAY_CHANGE_ON_RESUME) as bench,
         Checkpoints(bench.folder.checkpoints, settings.keep_checkpoints) as checkpoints,
     ):
-        stored = feeding.stored(bench, settings) if settings.shards else None
-        run = _Run(settings, bench, checkpoints, harnesses, held_out, teacher, stored)
-        model = run.steps(*run.start()).model  # the optimiser's moments are let go
-        bench.evaluate("final", settings.steps, model, held_out)
-        form = settings.export_dtype, settings.export_as
-        export_model(model, bench.folder.model, bench.folder.export, *form)
+        folder = bench.folder
+        if pod.decide(lambda: can_go_on(folder, settings.steps)):
+            stored = feeding.stored(bench, settings) if settings.shards else None
+            run = _Run(settings, bench, checkpoints, harnesses, held_out, teacher, stored)
+            model = run.steps(*run.start()).model  # the optimiser's moments are let go
+            bench.evaluate("final", settings.steps, model, held_out)
+            checkpoints.wait()
+            pod.lead(partial(set_aside_last_copy, folder))
+            form, base = (
+                (settings.export_dtype, settings.export_as),
+                pod.lead(lambda: base_of(folder)),
+            )
+            export_model(model, folder.model, folder.export, *form, settings.steps, base or "")
+        else:
+            log.info("%s: is finished, and has only its export; nothing is changed", folder.path)
         return pod.lead(bench.evaluations) or []
 
 
@@ -100,7 +116,7 @@ class _Run:
         ):
             try:
                 while done < settings.steps:
-                    if done and settings.eval_every and done % settings.eval_every == 0:
+                    if self._is_evaluated(done):
                         bench.evaluate("step", done, state.model, self.held_out)
                     pod.lead(bench.background.check_stop)
                     self.checkpoints.check()
@@ -116,26 +132,33 @@ class _Run:
                         done, now = done + 1, time.perf_counter()
                         figures |= {"train_seconds": now - fed, "step_seconds": now - began}
                         pod.lead(partial(self._report, done, shard, figures | making, events))
-                    if done % settings.checkpoint_every == 0 or done == settings.steps:
+                    is_due = done % settings.checkpoint_every == 0 or done == settings.steps
+                    if is_due or self._is_evaluated(done):  # which may prove to be the best
                         saved = done
-                        self.checkpoints.save(done, state)
-            except (Stopped, InfrastructureError):
-                if done > saved:
+                        self._save(done, state)
+            except (Stopped, InfrastructureError, InputError) as error:
+                if done > saved and _can_save_after(error, state):
                     log.info("Saving step %d before stopping", done)
-                    self.checkpoints.save(done, state)
+                    self._save(done, state)
                 raise
         return state
+
+    def _is_evaluated(self, step: int) -> bool:
+        every = self.settings.eval_every
+        return bool(step and every and self.settings.eval_episodes) and step % every == 0
+
+    def _save(self, step: int, state: TrainState) -> None:
+        self.checkpoints.wait()  # the best may be the one that is still being written
+        self.checkpoints.save(step, state, pod.decide(lambda: spared_steps(self.bench.folder)))
 
     def start(self) -> tuple[TrainState, int]:
         """The state that the next step begins with, and the number of steps done."""
         settings, bench, policy = self.settings, self.bench, self.bench.policy
-        if ((done := pod.decide(lambda: self.checkpoints.latest)) or 0) > settings.steps:
-            raise InputError(f"--steps={settings.steps}: this run has already done {done}")
+        done = pod.decide(lambda: self.checkpoints.latest)
         path = attention_path(policy.mesh, policy.architecture.head_dim, policy.dtype)
         log.info("Tree attention: %s, on packs of %d tokens", path, pack_length(settings))
         architecture = adapted(policy.architecture, settings.lora)
         base = policy.load(policy.dtype) if architecture.adapter else None
-        pod.lead(partial(self._cut_logs, -1 if done is None else done))
 
         def restored(checkpoints: Checkpoints, step: int) -> TrainState:
             state = checkpoints.state(step, architecture, policy.mesh)
@@ -149,7 +172,9 @@ class _Run:
             shapes = abstract_decoder(architecture, policy.mesh).on(base)
             if critic := initial_state(shapes, settings, policy.mesh).critic:
                 state = state._replace(critic=self.checkpoints.critic(done, critic))
+            pod.lead(partial(self._go_on_from, done))
         else:
+            pod.lead(partial(self._go_on_from, -1))
             temperature, folder = settings.rollouts.sampling.temperature, bench.folder
             pod.lead(partial(describe_model, policy, temperature, folder.model))
             if (adapter := architecture.adapter) and base is not None:
@@ -170,11 +195,10 @@ class _Run:
             bench.evaluate("warm_start", 0, state.model, self.held_out)
         return state, done
 
-    def _cut_logs(self, kept: int) -> None:
-        folder = self.bench.folder
-        folder.metrics.keep(lambda line: line["step"] <= kept)
-        folder.evaluations.keep(lambda line: line["step"] <= kept or line["stage"] == "base")
-        folder.drop_shards_after(kept)
+    def _go_on_from(self, step: int) -> None:
+        """Until here a refusal leaves the folder as it was."""
+        self.bench.folder.discard_after(step)
+        self.bench.folder.accept()
 
     def _warm_start(
         self, model: Decoder, restored: Callable[[Checkpoints, int], TrainState]
@@ -255,6 +279,13 @@ class _Run:
                 events.add_scalar(name, value, step)
         if settings.keep_shards:
             self.bench.folder.prune_shards(step + 1 - settings.keep_shards)
+
+
+def _can_save_after(error: BaseException, state: TrainState) -> bool:
+    """Bad input may have been met by one process of a pod alone, or halfway through an update."""
+    if isinstance(error, InputError) and jax.process_count() > 1:
+        return False
+    return not any(array.is_deleted() for array in jax.tree.leaves(state))
 
 
 def _check(settings: Training) -> None:

@@ -14,7 +14,7 @@ from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import is_complete, read_shard
-from whiffletree.rollout.storage import Place, whole_folder
+from whiffletree.rollout.storage import Place, files_into, is_vacant
 
 log = logging.getLogger(__name__)
 
@@ -172,10 +172,10 @@ def _define(tools: Sequence[Tool]) -> list[Json]:
 def export_trajectories(run: RunFolder, out: Place) -> int:
     """Writes a folder for each finished shard and a file for each episode, and counts those."""
     model, elsewhere = run.settings().get("model"), run.episodes_elsewhere()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if not is_vacant(out):
         raise InputError(f"{out}: not an empty folder; give --out a new one")
     count = 0
-    with whole_folder(out) as folder:
+    with files_into(out) as folder:
         for shard in filter(_is_finished, map(run.shard, run.begun_shard_names())):
             (folder / shard.stem).mkdir()
             for index, episode in enumerate(read_shard(shard).episodes):

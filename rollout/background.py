@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -11,17 +12,23 @@ from typing import Any
 
 from whiffletree.proxy.errors import Stopped
 
+log = logging.getLogger(__name__)
+
 _LOOK_SECONDS = 0.1
+
+
+class Interrupted(Stopped, KeyboardInterrupt):
+    """Ctrl-C has asked the run to end, and it has come to a place where it can."""
 
 
 class Background:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.stop_requested = False
+        self.stop_requested = self.interrupted = False
         self._loop = loop
 
     def check_stop(self) -> None:
         if self.stop_requested:
-            raise Stopped
+            raise Interrupted if self.interrupted else Stopped
 
     def wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         """On SIGTERM or Ctrl-C, cancels the work and raises once it has cleaned up."""
@@ -80,7 +87,7 @@ class Background:
 
 @contextlib.contextmanager
 def open_background() -> Iterator[Background]:
-    """While it is open, SIGTERM only asks to stop, and the caller picks the moment."""
+    """While it is open, SIGTERM and a first Ctrl-C only ask to stop, and the caller picks when."""
     loop, closing = asyncio.new_event_loop(), asyncio.Event()
     background = Background(loop)
 
@@ -91,10 +98,20 @@ def open_background() -> Iterator[Background]:
     def on_sigterm(number: int, frame: object) -> None:
         background.stop_requested = True
 
+    def on_ctrl_c(number: int, frame: object) -> None:
+        if background.interrupted:
+            raise KeyboardInterrupt
+        background.stop_requested = background.interrupted = True
+        # Not from here: the signal may have come in the middle of a write.
+        loop.call_soon_threadsafe(log.info, "Stopping; press Ctrl-C again to leave at once")
+
     with contextlib.ExitStack() as stack:
         (thread := threading.Thread(target=serve, name="rollouts", daemon=True)).start()
         stack.callback(thread.join)
         stack.callback(loop.call_soon_threadsafe, closing.set)
         if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, on_sigterm))
+            for number, handler in (signal.SIGTERM, on_sigterm), (signal.SIGINT, on_ctrl_c):
+                stack.callback(signal.signal, number, signal.signal(number, handler))
         yield background
+    if background.interrupted:  # too late to stop this work, but more may follow, as in a study
+        raise Interrupted

@@ -27,7 +27,7 @@ def locked(folder: Path, run: object) -> Iterator[None]:
     """The system lets go of the lock however the process ends."""
     with reporting(folder, "write"):
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("w")
+        lock = (folder / ".lock").open("a")
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

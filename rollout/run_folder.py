@@ -21,6 +21,7 @@ from whiffletree.rollout.shards import is_complete
 from whiffletree.rollout.storage import (
     Place,
     check_version,
+    is_vacant,
     names_in,
     place_of,
     read_if_there,
@@ -47,6 +48,8 @@ class _Stamp(msgspec.Struct):
     format_version: int
     verb: str = ""
     settings: dict[str, Any] = {}
+    finished: list[int] = []
+    """The steps at which earlier commands finished it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,6 +122,7 @@ class RunFolder:
         self._stamp = self.path / "run.json"
         self._lease: Lease | None = None
         self._copied_sizes: dict[str, int] = {}
+        self._unrecorded: _Stamp | None = None
 
     def shard(self, name: str) -> Place:
         self.check_held()
@@ -149,11 +153,26 @@ class RunFolder:
             )
         write_whole(path, digest.encode())
 
-    def drop_shards_after(self, last_step: int) -> None:
-        """Those of steps that a resume has discarded."""
+    def discard_after(self, last_step: int) -> None:
+        """Removes all trace of the steps that a resume does again; -1 spares only the base."""
         for name in self.begun_shard_names():
-            if (step := re.fullmatch(r"step-(\d+)", name)) and int(step[1]) > last_step:
+            step = re.fullmatch(r"(?:step|eval-(?:warm_start|step|final))-(\d+)", name)
+            if step and int(step[1]) > last_step:
                 remove_folder(self.shard(name))
+        self.evaluations.keep(lambda line: line["step"] <= last_step or line["stage"] == "base")
+        self.metrics.keep(lambda line: line["step"] <= last_step)
+
+    def finished_steps(self) -> list[int]:
+        """Each `--steps` that this training run has reached, ascending."""
+        stamp = self._read_stamp()
+        steps = {line["step"] for line in self.evaluations.read() if line["stage"] == "final"}
+        if (logged := len(self.metrics.read())) == stamp.settings.get("steps"):
+            steps.add(logged)
+        steps -= set() if stamp.settings.get("warm_start_steps") else {0}  # the base model
+        return sorted(steps.union(stamp.finished))
+
+    def is_begun(self) -> bool:
+        return read_if_there(self._stamp) is not None
 
     def check_held(self) -> None:
         """Raises if this process claimed the run, and another has since taken it over."""
@@ -193,28 +212,38 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claimed(
-        self, verb: str, settings: Mapping[str, Any], may_change: Collection[str]
+        self,
+        verb: str,
+        settings: Mapping[str, Any],
+        may_change: Collection[str],
+        on_trial: bool = False,
     ) -> Iterator[None]:
-        """Starts a run here, or takes up the one that has the same settings."""
+        """Starts a run here, or takes up the one that has the same settings.
+
+        `on_trial` leaves a run's recorded settings as they are until `accept` is called.
+        """
         if isinstance(self.path, Path) and self.path.is_file():
             raise InputError(f"{self.path}: is a file; give --run_dir a folder")
-        names = [name for name in names_in(self.path) if name[0] != "." and name != "lost+found"]
-        if names and self._stamp.name not in names:
+        if not (is_new := is_vacant(self.path)) and not self.is_begun():
             raise InputError(f"{self.path}: holds other files; give --run_dir a new folder")
-        if (
-            not names
-            and not isinstance(self.path, Path)
-            and not self.path.fs.exists(self.path.drive)
-        ):
+        if is_new and not isinstance(self.path, Path) and not self.path.fs.exists(self.path.drive):
             raise InputError(f"{self.path}: there is no bucket {self.path.drive}")
-        with locked(self.local, self.path), self._leased(is_new=not names):
-            if read_if_there(self._stamp) is not None:
-                self._take_up(verb, settings, may_change)
-            stamp = msgspec.json.encode(_Stamp(FORMAT_VERSION, verb, dict(settings)))
-            write_whole(self._stamp, msgspec.json.format(stamp) + b"\n")
-            flags = "".join(write_line(name, str(value)) + "\n" for name, value in settings.items())
-            write_whole(self.path / "config.flags", flags.encode())
+        with locked(self.local, self.path), self._leased(is_new):
+            self._unrecorded = _Stamp(FORMAT_VERSION, verb, dict(settings))
+            is_resumed = self.is_begun() and self._take_up(verb, settings, may_change)
+            if is_resumed and verb == "train":
+                self._unrecorded.finished = self.finished_steps()
+            if not (is_resumed and on_trial):
+                self.accept()
             yield
+
+    def accept(self) -> None:
+        """Records the settings with which the run was claimed."""
+        stamp, self._unrecorded = self._unrecorded, None
+        if stamp:
+            write_whole(self._stamp, msgspec.json.format(msgspec.json.encode(stamp)) + b"\n")
+            lines = (write_line(name, str(value)) + "\n" for name, value in stamp.settings.items())
+            write_whole(self.path / "config.flags", "".join(lines).encode())
 
     @contextlib.contextmanager
     def _leased(self, is_new: bool) -> Iterator[None]:
@@ -237,8 +266,8 @@ class RunFolder:
                 write_whole(self.path / "events" / name, (self.events / name).read_bytes())
                 self._copied_sizes[name] = size
 
-    def _take_up(self, verb: str, given: Mapping[str, Any], may_change: Collection[str]) -> None:
-        """Other settings are refused, unless there is nothing yet to lose by starting over."""
+    def _take_up(self, verb: str, given: Mapping[str, Any], may_change: Collection[str]) -> bool:
+        """Other settings are refused or, if there is nothing yet to lose, start it over: False."""
         stored: dict[str, Any] = _WHEN_ABSENT | self.settings(verb)
         if "train_summaries" in stored:
             stored["train_roles"] = roles_for(stored["train_summaries"])
@@ -247,13 +276,16 @@ class RunFolder:
             for name, value in given.items()
             if name not in may_change and stored.get(name, value) != value
         ]
-        kept = self.checkpoints if verb == "train" else self._shards
-        if changes and (names_in(kept) or self.metrics.read()):
-            raise InputError(
-                f"{self.path}: holds a run with {', '.join(changes)}; use another --run_dir"
-            )
         if changes:
-            self.evaluations.keep(lambda record: False)
+            self._start_over(f"holds a run with {', '.join(changes)}; use another --run_dir")
+        return not changes
+
+    def _start_over(self, refusal: str) -> None:
+        """Raises if the run has any work but a base evaluation."""
+        kept = (self.checkpoints, self.export) if self.verb() == "train" else (self._shards,)
+        if any(map(names_in, kept)) or self.metrics.read():
+            raise InputError(f"{self.path}: {refusal}")
+        self.evaluations.keep(lambda record: False)
 
 
 def flattened(settings: msgspec.Struct) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import importlib.util
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import platformdirs
 from upath import UPath
 
 from whiffletree.proxy.errors import InputError, describe
@@ -19,10 +20,13 @@ type Place = Path | UPath
 
 COMMITTED = "commit_success.txt"
 """Orbax's mark of a whole checkpoint."""
+EXPORT_STAMP = "whiffletree.json"
+"""Holds an export's format version and its step."""
 
 # A bucket cannot rename. But no reader takes a folder that lacks its file of these, so they are
 # written last and removed first.
-_MARKS = (COMMITTED, "zarr.json", "config.json", "adapter_config.json")
+MODEL_MARKS = ("config.json", "adapter_config.json")
+_MARKS = (COMMITTED, "zarr.json", *MODEL_MARKS)
 _LIBRARY_AND_EXTRA = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs")}
 _CLIENTS = ("aiobotocore", "aiohttp", "botocore", "gcsfs", "google", "requests")
 
@@ -89,6 +93,12 @@ def names_in(folder: Place) -> list[str]:
             return []
 
 
+def is_vacant(folder: Place) -> bool:
+    """Absent, or empty but for what a mount point or a new repository has."""
+    names = names_in(folder)
+    return not folder.is_file() and all(n.startswith(".") or n == "lost+found" for n in names)
+
+
 def read_if_there(path: Place) -> bytes | None:
     with reporting(path, "read"):
         try:
@@ -130,19 +140,63 @@ def remove_folder(folder: Place) -> None:
 def whole_folder(path: Place) -> Iterator[Path]:
     """A local folder to fill, which takes the place of `path` only if the block succeeds."""
     partial = path.with_name(f".{path.name}.partial") if isinstance(path, Path) else staging(path)
-    with reporting(path, "write"):
+    with _scratch(partial, path):
         if isinstance(path, Path):
             _settle(path)
+        yield partial
+        if isinstance(path, Path):
+            _swap_in(partial, path)
+        else:
+            upload(partial, path)
+
+
+@contextlib.contextmanager
+def files_into(
+    path: Place, outdated: Callable[[str], object] = lambda name: False
+) -> Iterator[Path]:
+    """As `whole_folder`, for a folder that users keep things in, or that is a mount point.
+
+    It stays in place, and loses only the files that are written again or `outdated`.
+    """
+    if isinstance(path, Path):
+        with reporting(path, "write"):
+            _settle(path)
+        if not path.exists():
+            with whole_folder(path) as folder:
+                yield folder
+            return
+    partial = path / ".whiffletree-partial" if isinstance(path, Path) else staging(path)
+    with _scratch(partial, path):
+        yield partial
+        for each in partial.rglob("*"):
+            _flush(each)
+        for name in sorted(names_in(path), key=lambda name: name not in _MARKS):
+            if name in _MARKS or (outdated(name) and not (partial / name).exists()):
+                (path / name).unlink()
+        _hand_over(partial, path)
+
+
+@contextlib.contextmanager
+def _scratch(partial: Path, path: Place) -> Iterator[None]:
+    with reporting(path, "write"):
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         try:
-            yield partial
-            if isinstance(path, Path):
-                _swap_in(partial, path)
-            else:
-                upload(partial, path)
+            yield
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def _hand_over(local: Path, folder: Place) -> None:
+    """Moves or uploads each file, the marks last."""
+    files = [each for each in local.rglob("*") if each.is_file()]
+    for each in sorted(files, key=lambda each: each.parent == local and each.name in _MARKS):
+        target = folder / each.relative_to(local).as_posix()
+        if isinstance(target, Path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            each.replace(target)
+        else:
+            target.fs.put_file(str(each), target.path)
 
 
 def _swap_in(partial: Path, path: Path) -> None:
@@ -180,18 +234,19 @@ def staging(place: UPath) -> Path:
     return _cache() / hashlib.sha256(str(place).encode()).hexdigest()[:20]
 
 
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("whiffletree")
+
+
 def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "whiffletree/staging"
+    return cache_folder() / "staging"
 
 
 def upload(local: Path, folder: UPath) -> None:
     """Replaces a folder in a bucket."""
     remove_folder(folder)
-    files = [each for each in local.rglob("*") if each.is_file()]
-    marks = [each for each in files if each.parent == local and each.name in _MARKS]
     with reporting(folder, "write"):
-        for each in [each for each in files if each not in marks] + marks:
-            folder.fs.put_file(str(each), (folder / each.relative_to(local).as_posix()).path)
+        _hand_over(local, folder)
 
 
 @contextlib.contextmanager

@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import sys
-import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
+import runs
 import zarr
-from runs import exported
+from runs import DATA, exported
 from safetensors.numpy import load_file
 from support import Silent
 
@@ -28,22 +26,9 @@ from whiffletree.rollout.shards import FORMAT_VERSION, read_shard
 from whiffletree.rollout.stored import StoredBatches
 from whiffletree.tools.flags import parse
 
-DATA = Path(__file__).parent / "data"
+unpack = runs.unpack
 VERSIONS = range(1, FORMAT_VERSION + 1)
 NEWER = "format version 99 is not one that this whiffletree reads.*upgrade"
-
-
-@pytest.fixture
-def unpack(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-
-    def unpack(name):
-        with tarfile.open(DATA / f"{name}.tar.xz") as archive:
-            archive.extractall(filter="data")
-        return tmp_path / name
-
-    return unpack
 
 
 @pytest.fixture(params=VERSIONS)
@@ -72,7 +57,9 @@ def test_a_runs_flags_logs_and_shards_open_and_agree(run, tmp_path):
 def test_a_checkpoint_opens_and_gives_the_export_that_was_stored(run, tmp_path):
     assert export_run(run, tmp_path / "again", "float32") == 1
     np.testing.assert_equal(load_file(tmp_path / "again/model.safetensors"), exported(run.path))
-    assert json.loads((tmp_path / "again/whiffletree.json").read_text()) == {"format_version": 1}
+    stamp = json.loads((tmp_path / "again/whiffletree.json").read_text())
+    assert stamp == {"format_version": 1, "step": 1}
+    assert json.loads((tmp_path / "again/generation_config.json").read_text())["top_k"] > 50
     with checkpoints.Checkpoints(run.checkpoints) as stored:
         state = stored.state(1, Architecture.read(run.export), make_mesh("data=1"))
     assert state.adam.count == 1

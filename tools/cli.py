@@ -1,7 +1,9 @@
 """The `whiffletree` command. It imports only the verb that is asked for."""
 
+import atexit
 import gc
 import importlib
+import os
 import sys
 
 from whiffletree.proxy.errors import suggest
@@ -15,7 +17,7 @@ VERBS = {
     "collect": "sample episodes into shards, without training",
     "serve": "the capture proxy alone, for any client",
     "view": "a run in a browser: curves, heat map, trees and transcripts",
-    "export": "a run's latest checkpoint as a Hugging Face folder",
+    "export": "a run's latest, best or any kept checkpoint as a Hugging Face folder",
     "harnesses": "list a set of harnesses and check its balance",
     "install": "install outside agent CLIs, such as Claude Code",
     "tasks": "check a set of tasks",
@@ -36,6 +38,12 @@ def main() -> None:
         gc.set_threshold(50_000)
         try:
             importlib.import_module(f"whiffletree.tools.{verb}").main(argv)
+        except SystemExit as leaving:
+            if type(leaving.__context__) is KeyboardInterrupt:
+                atexit._run_exitfuncs()
+                sys.stdout.flush()
+                os._exit(130)  # or Python would wait for a save's threads
+            raise
         finally:
             gc.freeze()
     else:

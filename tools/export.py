@@ -14,8 +14,12 @@ from whiffletree.tools.script import run_script
 class _Flags(Struct, frozen=True):
     run_dir: Annotated[str, Meta(description="The folder of a run.")] = ""
     format: Annotated[
-        Literal["huggingface", "atif"], Meta(description="The latest weights, or the episodes.")
+        Literal["huggingface", "atif"], Meta(description="A model, or the episodes.")
     ] = "huggingface"
+    step: Annotated[
+        str, Meta(description="The checkpoint: a step, `latest`, or `best` by its evaluation.")
+    ] = "latest"
+    base_model: Annotated[str, Meta(description="With LoRA, the base model if it has moved.")] = ""
     out: Annotated[str, Meta(description="A new folder; unset, the run's export/ or atif/.")] = ""
     export_dtype: Annotated[StoredType, Meta(description="The type of the weights.")] = "float32"
     export_as: Annotated[ExportForm, Meta(description="With LoRA: a whole model, or for PEFT.")] = (
@@ -24,9 +28,13 @@ class _Flags(Struct, frozen=True):
 
 
 def _export(flags: _Flags) -> None:
-    """Writes a run's latest checkpoint as a Hugging Face folder, or its episodes as ATIF."""
+    """Writes a checkpoint of a run as a Hugging Face folder, or its episodes as ATIF."""
     if not flags.run_dir:
         raise InputError("--run_dir: name the folder of a run")
+    if flags.step not in ("latest", "best") and not flags.step.isdecimal():
+        raise InputError(f"--step={flags.step}: give a step's number, `latest` or `best`")
+    if flags.format == "atif" and flags.step != "latest":
+        raise InputError("--step: picks a model, and --format=atif writes every step's episodes")
     from whiffletree.rollout.run_folder import RunFolder
     from whiffletree.rollout.storage import place_of
 
@@ -40,7 +48,8 @@ def _export(flags: _Flags) -> None:
     else:
         from whiffletree.engine.export import export_run
 
-        print(f"Step {export_run(run, out, flags.export_dtype, flags.export_as)} is in {out}")
+        form = flags.export_dtype, flags.export_as
+        print(f"Step {export_run(run, out, *form, flags.step, flags.base_model)} is in {out}")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -37,7 +37,9 @@ def run_script[T: msgspec.Struct](
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (InfrastructureError, OSError) as error:
         _fail(error, 1)
-    except Stopped:
+    except Stopped as stop:
+        if isinstance(stop, KeyboardInterrupt):
+            _fail("interrupted; the same command goes on from here", 130)
         _fail("stopped by SIGTERM; the same command goes on from here", 143)
     except KeyboardInterrupt:
         _fail("interrupted", 130)

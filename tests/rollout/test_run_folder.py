@@ -8,7 +8,7 @@ from support import episode
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import read_shard, write_shard
-from whiffletree.rollout.storage import whole_folder
+from whiffletree.rollout.storage import files_into, whole_folder
 
 
 def claim(folder, verb="train", **settings):
@@ -50,6 +50,28 @@ def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):
         (folder / "new").touch()
         raise OSError("full")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["export", "old"]
+
+
+def test_files_join_a_folder_and_no_kill_leaves_a_mix_that_would_load(tmp_path, monkeypatch):
+    def write(version, *names):
+        with files_into(out, outdated=lambda name: name.endswith(".bin")) as folder:
+            for name in *names, "config.json":
+                (folder / name).write_text(version)
+
+    def seen():
+        return {each.name: each.read_text() for each in out.iterdir() if each.is_file()}
+
+    out, moments = tmp_path / "export", []
+    write("old", "a.bin", "z.bin")
+    (out / "notes").write_text("mine")
+    before, place = seen(), out.stat().st_ino
+    for name in "replace", "unlink":
+        change = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a, do=change: (moments.append(seen()), do(*a)))
+    write("new", "z.bin")
+    assert seen() == {"notes": "mine", "z.bin": "new", "config.json": "new"}
+    assert [each for each in moments if "config.json" in each] == [before]
+    assert all("notes" in each for each in moments) and out.stat().st_ino == place
 
 
 def test_a_log_is_read_as_editors_save_it_and_a_bad_line_is_named(tmp_path, caplog):

@@ -49,7 +49,13 @@ def test_a_run_with_steps_refuses_other_tasks_and_drops_the_shards_of_discarded_
     run.pin_tasks("b")
     with pytest.raises(InputError, match="other tasks"):
         run.pin_tasks("a")
-    for name in "eval-final-000009", "step-000001", "step-000002":
+    for name in (
+        "eval-base-000000",
+        "eval-step-000001",
+        "eval-final-000009",
+        "step-000001",
+        "step-000002",
+    ):
         write_shard(run.shard(name), [episode(1.0)])
-    run.drop_shards_after(1)
-    assert run.shard_names() == ["eval-final-000009", "step-000001"]
+    run.discard_after(1)
+    assert run.shard_names() == ["eval-base-000000", "eval-step-000001", "step-000001"]
