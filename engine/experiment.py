@@ -36,6 +36,7 @@ from whiffletree.rollout.run_folder import RunFolder, flattened
 from whiffletree.rollout.running import Job, Runner, all_of
 from whiffletree.rollout.shards import Shard, read_shard, write_shard
 from whiffletree.rollout.task import Task, TaskSet
+from whiffletree.rollout.tasks.identity import digest_of_all
 
 __all__ = ["Progress", "Workbench", "fitted_to", "harnesses_of", "tasks_of", "workbench"]
 
@@ -137,7 +138,7 @@ def workbench(
         claim = folder.claimed(verb, flattened(settings), free, on_trial=verb != "evaluate")
         pod.lead(lambda: stack.enter_context(claim))
         if isinstance(settings, Collecting):
-            pod.lead(lambda: folder.pin_tasks(_digest(tasks.train)))
+            pod.lead(lambda: folder.pin_tasks(_content_digest(tasks), _id_digest(tasks.train)))
         if not isinstance(settings, Training):  # which describes its model only at its first start
             describe_model(policy, settings.rollouts.sampling.temperature, folder.model)
         publisher = stack.enter_context(open_publisher(policy, settings, background, folder))
@@ -152,8 +153,13 @@ def workbench(
         )
 
 
-def _digest(tasks: Sequence[Task]) -> str:
-    """Of tasks made on demand, their number stands for all."""
+def _content_digest(tasks: TaskSet) -> str:
+    both = digest_of_all(tasks.train) + digest_of_all(tasks.held_out)
+    return hashlib.sha256(both.encode()).hexdigest()
+
+
+def _id_digest(tasks: Sequence[Task]) -> str:
+    """For tasks that are made on demand, it covers only their number."""
     ids = [task.id for task in tasks] if isinstance(tasks, list | tuple) else len(tasks)
     return hashlib.sha256(msgspec.json.encode(ids)).hexdigest()
 

@@ -47,6 +47,11 @@ from whiffletree.rollout.storage import (
 
 log = logging.getLogger(__name__)
 
+# The files that we write. Any other in a model's folder is the user's.
+_DESCRIBING = re.compile(
+    r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab)"
+    r"\.json|chat_template\.jinja|tokenizer\.model|merges\.txt"
+)
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -59,7 +64,7 @@ def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
         "eos_token_id": sorted(policy.codec.stop_ids),
         "pad_token_id": policy.codec.tokenizer.pad_token_id,
     }
-    with files_into(out) as folder:
+    with files_into(out, outdated=_DESCRIBING.fullmatch) as folder:
         policy.codec.tokenizer.save_pretrained(folder)
         shutil.copyfile(policy.folder / "config.json", folder / "config.json")
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
@@ -110,8 +115,8 @@ def _described(
         with files_into(out, outdated=_WEIGHTS.fullmatch) as folder:
             # Loaders tell an adapter from a whole model by which configuration is there.
             other = adapters.CONFIG if form == "merged" else "config.json"
-            left_out = shutil.ignore_patterns(other, ".*", "README*")
-            shutil.copytree(description, folder, ignore=left_out, dirs_exist_ok=True)
+            for name in filter(_DESCRIBING.fullmatch, set(names_in(description)) - {other}):
+                shutil.copyfile(description / name, folder / name)
             stamp = {"format_version": EXPORT_VERSION, "step": step}
             (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
             if (generation := folder / "generation_config.json").exists():

@@ -12,6 +12,7 @@ from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space, select_harnesses
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.evaluation import Evaluation
+from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.running import check_ready, refuse_unrunnable
 from whiffletree.rollout.task import TaskSet
 from whiffletree.rollout.tasks import load_tasks
@@ -50,7 +51,8 @@ def fitted_to[S: Experiment](harnesses: Sequence[Harness], settings: S) -> S:
 
 
 def checked_tasks(settings: Experiment, harnesses: Sequence[Harness]) -> TaskSet:
-    tasks = load_tasks(settings.tasks, settings.judging)
+    by_id = bool(settings.run_dir) and RunFolder(settings.run_dir).has_first_rules()
+    tasks = load_tasks(settings.tasks, settings.judging, split_by_id=by_id)
     # Of tasks made on demand, the first stands for all.
     splits = [s if isinstance(s, list | tuple) else s[:1] for s in (tasks.train, tasks.held_out)]
     some = [task for split in splits for task in split]

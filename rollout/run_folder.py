@@ -34,6 +34,8 @@ from whiffletree.rollout.storage import (
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_RULES = 2
+_BY_CONTENT = "content:"
 _WHEN_ABSENT = {
     "shards": "",
     "lora_rank": 0,
@@ -50,6 +52,8 @@ class _Stamp(msgspec.Struct):
     settings: dict[str, Any] = {}
     finished: list[int] = []
     """The steps at which earlier commands finished it."""
+    rules: int = 1
+    """Those under which it began, and which it keeps."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +126,8 @@ class RunFolder:
         self._stamp = self.path / "run.json"
         self._lease: Lease | None = None
         self._copied_sizes: dict[str, int] = {}
-        self._unrecorded: _Stamp | None = None
+        self._unrecorded: dict[str, bytes] = {}
+        """Files that wait for `accept`."""
 
     def shard(self, name: str) -> Place:
         self.check_held()
@@ -143,15 +148,16 @@ class RunFolder:
             if name.startswith("warm_start-") or (step and int(step[1]) < before_step):
                 remove_folder(self.shard(name))
 
-    def pin_tasks(self, digest: str) -> None:
-        """The order of tasks depends on their list, so a run with steps cannot take another."""
-        pinned = read_if_there(path := self.path / "tasks.sha256")
-        if pinned not in (None, digest.encode()) and self.metrics.read():
-            raise InputError(
-                f"{self.path}: --tasks now lists other tasks than this run began with; use another "
-                "--run_dir, or delete its tasks.sha256 to go on in a new order"
+    def pin_tasks(self, by_content: str, by_id: str) -> None:
+        """Refuses other tasks than the run began with. If it holds only a digest of their ids,
+        that is checked, and replaced on `accept`."""
+        pinned, now = read_if_there(self.path / "tasks.sha256"), _BY_CONTENT + by_content
+        if pinned and pinned.decode(errors="replace").strip() not in (now, by_id):
+            self._start_over(
+                "--tasks gives other tasks than this run began with: some were edited, added, "
+                "removed or reordered; use another --run_dir, or delete its tasks.sha256 to go on"
             )
-        write_whole(path, digest.encode())
+        self._unrecorded["tasks.sha256"] = now.encode()
 
     def discard_after(self, last_step: int) -> None:
         """Removes all trace of the steps that a resume does again; -1 spares only the base."""
@@ -170,6 +176,10 @@ class RunFolder:
             steps.add(logged)
         steps -= set() if stamp.settings.get("warm_start_steps") else {0}  # the base model
         return sorted(steps.union(stamp.finished))
+
+    def has_first_rules(self) -> bool:
+        """Such a run splits its tasks by id and, with `--shards`, repeats and imitates them all."""
+        return self.is_begun() and self._read_stamp().rules == 1
 
     def is_begun(self) -> bool:
         return read_if_there(self._stamp) is not None
@@ -229,21 +239,25 @@ class RunFolder:
         if is_new and not isinstance(self.path, Path) and not self.path.fs.exists(self.path.drive):
             raise InputError(f"{self.path}: there is no bucket {self.path.drive}")
         with locked(self.local, self.path), self._leased(is_new):
-            self._unrecorded = _Stamp(FORMAT_VERSION, verb, dict(settings))
-            is_resumed = self.is_begun() and self._take_up(verb, settings, may_change)
-            if is_resumed and verb == "train":
-                self._unrecorded.finished = self.finished_steps()
+            stamp = _Stamp(FORMAT_VERSION, verb, dict(settings), rules=_RULES)
+            if is_resumed := self.is_begun():
+                is_resumed = self._take_up(verb, settings, may_change)
+                stamp.rules = self._read_stamp().rules
+                stamp.finished = self.finished_steps() if is_resumed and verb == "train" else []
+            lines = (write_line(name, str(value)) + "\n" for name, value in settings.items())
+            self._unrecorded = {
+                self._stamp.name: msgspec.json.format(msgspec.json.encode(stamp)) + b"\n",
+                "config.flags": "".join(lines).encode(),
+            }
             if not (is_resumed and on_trial):
                 self.accept()
             yield
 
     def accept(self) -> None:
-        """Records the settings with which the run was claimed."""
-        stamp, self._unrecorded = self._unrecorded, None
-        if stamp:
-            write_whole(self._stamp, msgspec.json.format(msgspec.json.encode(stamp)) + b"\n")
-            lines = (write_line(name, str(value)) + "\n" for name, value in stamp.settings.items())
-            write_whole(self.path / "config.flags", "".join(lines).encode())
+        """Records the settings with which the run was claimed, and its tasks."""
+        for name, data in self._unrecorded.items():
+            write_whole(self.path / name, data)
+        self._unrecorded = {}
 
     @contextlib.contextmanager
     def _leased(self, is_new: bool) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ from whiffletree.rollout.reports import StoredEvaluation, logged_evaluations
 from whiffletree.rollout.run_folder import RunFolder, flattened
 from whiffletree.rollout.shards import FORMAT_VERSION, read_shard
 from whiffletree.rollout.stored import StoredBatches
+from whiffletree.rollout.tasks import load_tasks
 from whiffletree.tools.flags import parse
 
 unpack = runs.unpack
@@ -104,6 +106,32 @@ def test_a_run_resumes_from_its_own_flags(run):
     assert kept == first and second["logprob_gap"] < 1e-4
     moved = max(abs(weight - before[name]).max() for name, weight in exported(run.path).items())
     assert 0 < moved < 0.02  # one step of Adam, at a rate of 0.01
+
+
+def test_a_run_that_knew_tasks_by_id_keeps_its_split_and_then_knows_them_by_content(unpack):
+    def resume(steps):
+        train(settings_of(run, f"--steps={steps}"), Silent())
+
+    def evaluated(name):
+        return {each.task for each in read_shard(run.shard(name)).episodes}
+
+    run, source = RunFolder(unpack("run_split_by_id")), Path("twins.py")
+    assert flattened(settings_of(run)).items() >= run.settings().items()
+    text, first = source.read_text(), exported(run.path)
+    by_id = {task.id for task in load_tasks("twins.py:tasks", split_by_id=True).held_out}
+    assert by_id != {task.id for task in load_tasks("twins.py:tasks").held_out}
+    source.write_text(text.replace("t{n}", "task{n}"))
+    with pytest.raises(InputError, match="other tasks"):
+        resume(2)
+    source.write_text(text)
+    for steps in 2, 3:
+        resume(steps)
+        assert evaluated(f"eval-final-{steps:06}") == evaluated("eval-base-000000") == by_id
+    source.write_text(text.replace("Say", "Shout"))
+    with pytest.raises(InputError, match="other tasks"):
+        resume(4)
+    export_run(run, run.export, "float32", step=1)
+    np.testing.assert_equal(exported(run.path), first)
 
 
 def test_a_newer_version_of_each_format_is_refused(unpack, tmp_path, monkeypatch):

@@ -94,6 +94,17 @@ def test_a_refusal_or_a_finished_run_without_checkpoints_touches_nothing(run):
     assert contents(run.path) == before
 
 
+@pytest.mark.parametrize("edited", "ad")  # one is trained on, and the other is held out
+def test_tasks_edited_under_the_same_ids_are_refused(run, edited):
+    brief("--steps=1")
+    before, source = contents(run.path), Path("tasks.py")
+    prompt = f'"Say " + name * (1 + (name == "{edited}")) + "."'
+    source.write_text(source.read_text().replace('f"Say {name}."', prompt))
+    with pytest.raises(InputError, match="other tasks"):
+        brief("--steps=2")
+    assert contents(run.path) == before
+
+
 def test_a_finished_model_with_no_checkpoint_is_not_written_over(run):
     brief("--steps=1")
     first = exported(run.path)

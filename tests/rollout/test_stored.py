@@ -1,7 +1,5 @@
-import pytest
 from support import call, episode
 
-from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import write_shard
 from whiffletree.rollout.stored import StoredBatches
@@ -41,14 +39,8 @@ def test_lone_episodes_are_no_groups_and_an_empty_marker_is_a_shard_still_being_
     assert (len(batches.shard(1).episodes), batches.has_groups()) == (2, False)
 
 
-def test_a_run_with_steps_refuses_other_tasks_and_drops_the_shards_of_discarded_steps(tmp_path):
+def test_the_shards_of_discarded_steps_are_dropped(tmp_path):
     _, run = folders(tmp_path)
-    run.pin_tasks("a")
-    run.pin_tasks("b")
-    run.metrics.append({"step": 1})
-    run.pin_tasks("b")
-    with pytest.raises(InputError, match="other tasks"):
-        run.pin_tasks("a")
     for name in (
         "eval-base-000000",
         "eval-step-000001",
