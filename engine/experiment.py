@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 
 import msgspec
@@ -38,6 +39,8 @@ from whiffletree.rollout.shards import Shard, read_shard, write_shard
 from whiffletree.rollout.task import Task, TaskSet
 from whiffletree.rollout.tasks.identity import digest_of_all
 
+log = logging.getLogger(__name__)
+
 __all__ = ["Progress", "Workbench", "fitted_to", "harnesses_of", "tasks_of", "workbench"]
 
 
@@ -54,6 +57,7 @@ class Workbench:
     publisher: Publisher
     run_episode: Callable[[Job], Awaitable[Episode]]
     _published: tuple[Decoder, int, dict[str, float]] | None = None
+    _warned: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def runner(self) -> Runner:
@@ -74,9 +78,20 @@ class Workbench:
         if self._published and self.publisher.rest():
             self._published = None
 
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning("%s", text)
+
     def store(self, name: str, episodes: Sequence[Episode]) -> Shard:
         """Returns what was read back: the shard is the hand-over from rollouts to the engine."""
         report_failures(episodes)
+        if broken := next((each for each in episodes if each.verifier_error), None):
+            self.warn_once(
+                "verifier_errors",
+                f"The verifier of task {broken.task} broke. Such episodes rank last, and are "
+                f"counted in `verifier_errors`:\n{broken.detail}",
+            )
         write_shard(self.folder.shard(name), episodes)
         return read_shard(self.folder.shard(name), prompts=False)
 

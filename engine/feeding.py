@@ -15,9 +15,10 @@ from whiffletree.engine.imitation import Teacher
 from whiffletree.engine.model import Decoder
 from whiffletree.engine.settings import Collecting, Training
 from whiffletree.harness_space.harness import Harness
-from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.assignment import training_groups
-from whiffletree.rollout.batching import Batches
+from whiffletree.rollout.batching import Batch, Batches
+from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.metrics import require_scored
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.running import Job
@@ -53,6 +54,22 @@ def sampled(
         shard, making = _handed_over(lambda: sample(name, step, version))
         return shard, figures | making
 
+    def report_too_long(batch: Batch) -> None:
+        if not batch.too_long:
+            return
+        first, limit = batch.too_long[0], settings.rollouts.sampling.max_context
+        which = f"task {first.task} in harness {first.harness}"
+        if not batch.episodes:
+            raise InputError(
+                f"--max_context={limit}: none of the prompts drawn for this step fits, as that of "
+                f"{which}: {first.failure}"
+            )
+        bench.warn_once(
+            "long_prompts",
+            f"The prompt of {which} does not fit --max_context={limit}. Such prompts are left "
+            "out as they are drawn, and counted in `long_prompts`",
+        )
+
     def sample(name: str, step: int, version: int) -> _Fed:
         assert batches
         published, size = time.perf_counter(), assignment.groups_per_step * assignment.group_size
@@ -61,14 +78,17 @@ def sampled(
         bench.rest()
         finished = time.perf_counter()
         everything = [*batch.episodes, *(each for group in batch.replaced for each in group)]
+        report_too_long(batch)
         require_scored(everything, settings.batching.max_failed_share)
         shard = bench.store(name, batch.episodes)
+        _require_working_verifier(everything)
         lag = version - shard.tree.rows.version
         return shard, {
             "staleness_mean": float(lag.mean()),
             "staleness_max": int(lag.max()),
             "stale_groups": batch.stale_groups,
             "replaced_groups": len(batch.replaced),
+            "long_prompts": len(batch.too_long),
             "reward_mean_sampled": statistics.fmean(
                 each.reward for each in everything if each.reward is not None
             ),
@@ -80,6 +100,16 @@ def sampled(
         opening = Batches(bench.run_episode, plan, settings.batching, steps).opened
         batches = pod.lead(lambda: stack.enter_context(bench.background.holding(opening())))
         yield feed
+
+
+def _require_working_verifier(episodes: Sequence[Episode]) -> None:
+    scored = [each for each in episodes if not each.failure]
+    if all(each.verifier_error for each in scored):
+        cause = scored[0].detail.partition("\n")[0]
+        raise InfrastructureError(
+            f"the verifier broke in all {len(scored)} scored episodes of this step, as for task "
+            f"{scored[0].task}: {cause}"
+        )
 
 
 def demonstrated(bench: Workbench, teacher: Teacher, stage: str, earlier_steps: int) -> Feed:
@@ -118,7 +148,10 @@ def _stored_batches(settings: Training, bench: Workbench) -> StoredBatches:
         raise InputError(f"--shards: pass --max_context={theirs['max_context']}, as it was sampled")
     if theirs.get("algorithm") == "sft" != settings.algorithm:
         raise InputError(f"--shards: {folder.path} holds demonstrations; pass --algorithm=sft")
-    batches = StoredBatches(folder, bench.folder, settings.assignment.groups_per_step)
+    first_rules, size = bench.folder.has_first_rules(), settings.assignment.groups_per_step
+    least = settings.sft_min_reward if settings.algorithm == "sft" and not first_rules else None
+    repeats = settings.repeat_shards or first_rules
+    batches = StoredBatches(folder, bench.folder, size, 0 if repeats else settings.steps, least)
     if settings.algorithm == "grpo" and not batches.has_groups():
         raise InputError(
             f"--shards: GRPO compares episodes of one task and harness, and the first batch of "

@@ -58,6 +58,7 @@ log = logging.getLogger(__name__)
 _MAY_CHANGE_ON_RESUME = (
     *("steps", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_shards"),
     *("pack_tokens", "remat", "export_dtype", "export_as", "probe_tolerance", "profile_steps"),
+    "repeat_shards",
 )
 
 

@@ -22,8 +22,11 @@ from whiffletree.engine.weights import load_decoder, wait_for_all
 from whiffletree.proxy.codec import Codec
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import Sampling
+from whiffletree.rollout.storage import cache_folder
 
 log = logging.getLogger(__name__)
+
+COMPILE_CACHE_BYTES = 4 * 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +88,9 @@ def open_policy(settings: Policy, sampling: Sampling) -> OpenPolicy:
 def keep_compilations() -> None:
     """In the user's cache folder, unless JAX has been given another."""
     if jax.config.jax_compilation_cache_dir is None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(cache / "whiffletree/compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+            jax.config.update("jax_compilation_cache_max_size", COMPILE_CACHE_BYTES)
 
 
 def _make_tiny(folder: Path) -> None:

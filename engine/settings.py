@@ -125,6 +125,12 @@ class Collecting(Experiment, frozen=True, kw_only=True):
 
 class Training(Collecting, frozen=True, kw_only=True):
     shards: Annotated[str, _says("A run whose stored episodes to learn from.")] = ""
+    repeat_shards: Annotated[
+        bool, _says("With --shards, go back to the first batch after the last one.")
+    ] = False
+    sft_min_reward: Annotated[
+        float, _says("With --shards, SFT imitates only episodes with at least this reward.")
+    ] = 1.0
     eval_episodes: _EvalEpisodes = 144
     eval_harnesses: Annotated[str, _says("Evaluated in.")] = "held_out"
     eval_every: Annotated[_Count, _says("Steps between evaluations; 0 for first and last.")] = 0

@@ -162,7 +162,7 @@ class _Attempt:
                 act = functools.partial(self._act, sandbox)
                 verdict = await work_through(task, sandbox, act, changes=changes)
         except (InfrastructureError, OSError) as error:
-            return Episode(*ids, tuple(calls), failure=str(error))
+            return Episode(*ids, tuple(calls), failure=str(error), ending=self.ending)
         files, left_out = changes.kept()
         return Episode(
             *ids, tuple(calls), verdict.reward, None, self.ending, verdict.detail, files, left_out

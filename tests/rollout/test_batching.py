@@ -45,7 +45,7 @@ class World:
 
     def allowed(self, taken, step, steps, settings):
         ahead = step - steps.start + 1 + settings.get("max_staleness", 0)
-        return ahead * self.groups + sum(each.stale_groups + len(each.replaced) for each in taken)
+        return ahead * self.groups + sum(len(each.too_long) + len(each.replaced) for each in taken)
 
 
 def jittery(seed):
@@ -73,23 +73,46 @@ def test_synchronous_batches_and_their_replacements_do_not_depend_on_timing():
 
 @pytest.mark.parametrize("bound", [1, 2, 3])
 @pytest.mark.parametrize("seed", range(5))
-def test_no_episode_is_past_the_bound_or_used_twice(bound, seed):
-    batches = World(jittery(seed)).batches(range(1, 30), max_staleness=bound)
+def test_no_episode_is_past_the_bound_dropped_or_used_twice(bound, seed):
+    batches = (world := World(jittery(seed))).batches(range(1, 30), max_staleness=bound)
     lags = [step - e.harness for step, batch in enumerate(batches) for e in batch.episodes]
     assert 0 < max(lags) <= bound
-    assert len({each.task for batch in batches for each in batch.episodes}) == 29 * 8
+    trained = {each.task for batch in batches for each in batch.episodes}
+    assert len(trained) == 29 * 8 and trained == set(world.started)  # however slow it was
 
 
-def test_a_slow_episode_holds_up_no_step_and_is_cancelled_once_it_is_too_old():
-    async def one_hangs(job):
-        if job == (1, 0, 2, 1):
-            await asyncio.Event().wait()
+def test_a_slow_episode_holds_up_only_the_step_at_its_bound_and_is_scored():
+    async def one_stalls(job):
+        while job == (1, 0, 2, 1) and world.version < 2:
+            await asyncio.sleep(0)
+        for _ in range(200 * (job == (1, 0, 2, 1))):
+            await asyncio.sleep(0)
 
-    world = World(one_hangs)
-    batches = world.batches(range(1, 6), max_staleness=1)
-    assert [len(each.episodes) for each in batches] == [8] * 5
-    assert [each.stale_groups for each in batches] == [0, 0, 1, 0, 0]
-    assert world.cancelled == [(1, 0, 2, 1)]
+    world = World(one_stalls)
+    batches = world.batches(range(1, 8), max_staleness=2)
+    assert [len(each.episodes) for each in batches] == [8] * 7
+    assert [each.stale_groups for each in batches] == [0, 0, 1, 0, 0, 0, 0]
+    assert (1, 0, 2, 1) in [each.task for each in batches[2].episodes]
+    assert not world.cancelled
+
+
+@pytest.mark.parametrize(("bound", "groups"), [(0, 1), (0, 40), (2, 4)])
+def test_prompts_that_are_too_long_give_way_and_use_up_no_replacement(bound, groups):
+    class Crowded(World):
+        async def run(self, job):
+            scored = await super().run(job)
+            if random.Random(str(job[:3])).random() < 0.2:
+                return Episode(job, "h", (), failure="no call", ending="max_context")
+            return scored
+
+    world = Crowded(jittery(0), reward=lambda job: 0, groups=groups)
+    batches = world.batches(range(1, 21), max_staleness=bound, max_replacements=1)
+    drawn = {job[:3] for job in world.started}
+    long = {each for each in drawn if random.Random(str(each)).random() < 0.2}
+    assert sorted(e.task[:3] for batch in batches for e in batch.too_long) == sorted(long) != []
+    assert not any(e.failure for batch in batches for e in batch.episodes)
+    assert sum(len(batch.episodes) for batch in batches) >= 0.99 * 20 * groups * 2
+    assert sum(len(batch.replaced) for batch in batches) >= 0.99 * 20 * groups
 
 
 def test_a_resume_admits_no_more_than_a_fresh_start():

@@ -63,7 +63,7 @@ class _Steps(list[dict[str, Any]]):
 
 
 def _seconds_a_step(bound: int) -> tuple[float, int]:
-    """Also the groups that were abandoned as stale."""
+    """Also the groups that a step had to wait for."""
     flags = ["--config=smoke", "--mesh=data=1", "--warm_start_steps=0", "--eval_episodes=0"]
     flags += [f"--tasks={__name__}:tasks", f"--harnesses={__name__}:HARNESS"]
     flags += ["--max_reply_tokens=16", "--checkpoint_every=999"]
@@ -78,9 +78,9 @@ def _seconds_a_step(bound: int) -> tuple[float, int]:
 
 
 def overlap() -> Iterator[Result]:
-    (synchronous, _), (overlapped, abandoned) = _seconds_a_step(0), _seconds_a_step(_BOUND)
+    (synchronous, _), (overlapped, awaited) = _seconds_a_step(0), _seconds_a_step(_BOUND)
     setting = (
         f"tiny model, 4 x 8 episodes, {_TURNS} tool waits of median {_MEDIAN_SECONDS} s; "
-        f"--max_staleness={_BOUND} against 0; {abandoned} groups abandoned as stale"
+        f"--max_staleness={_BOUND} against 0; {awaited} groups waited for at the bound"
     )
     yield Result("overlap", overlapped, synchronous, synchronous / overlapped, "s a step", setting)
