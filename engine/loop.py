@@ -55,6 +55,8 @@ from whiffletree.rollout.storage import local_copy, remove_folder
 
 log = logging.getLogger(__name__)
 
+_MIN_WARM_START_INTERVAL = 20
+"""Steps between its checkpoints. They sample nothing, so a save can cost more than several."""
 _MAY_CHANGE_ON_RESUME = (
     *("steps", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_shards"),
     *("pack_tokens", "remat", "export_dtype", "export_as", "probe_tolerance", "profile_steps"),
@@ -204,30 +206,30 @@ class _Run:
     def _warm_start(
         self, model: Decoder, restored: Callable[[Checkpoints, int], TrainState]
     ) -> Decoder:
-        """It is checkpointed only when it is stopped."""
         settings, bench, mesh = self.settings, self.bench, self.bench.policy.mesh
-        steps, folder = settings.warm_start_steps, bench.folder.warm_start
-        feed, saved = feeding.demonstrated(bench, self.teacher, "warm_start", 0), None
-        if pod.decide(folder.exists):
-            with Checkpoints(folder) as checkpoints:
-                if saved := pod.decide(lambda: checkpoints.latest):
-                    log.info("Resuming the warm start after step %d", saved)
-                    state = restored(checkpoints, saved)
-        if not saved:
-            state, saved = fresh_state(model, mesh), 0
-        for step in range(saved + 1, steps + 1):
-            try:
-                shard, _ = feed(step, None)
-            except (Stopped, InfrastructureError):
-                if step - 1 > saved:
-                    with Checkpoints(folder, 1) as checkpoints:
+        steps, every = (
+            settings.warm_start_steps,
+            max(settings.checkpoint_every, _MIN_WARM_START_INTERVAL),
+        )
+        feed = feeding.demonstrated(bench, self.teacher, "warm_start", 0)
+        with Checkpoints(bench.folder.warm_start, 1) as checkpoints:
+            if saved := pod.decide(lambda: checkpoints.latest) or 0:
+                log.info("Resuming the warm start after step %d", saved)
+            state = restored(checkpoints, saved) if saved else fresh_state(model, mesh)
+            for step in range(saved + 1, steps + 1):
+                try:
+                    shard, _ = feed(step, None)
+                except (Stopped, InfrastructureError, InputError) as error:
+                    if step - 1 > saved and _can_save_after(error, state):
                         checkpoints.save(step - 1, state)
-                raise
-            rate = settings.warm_start_learning_rate * (steps + 1 - step) / steps
-            state, figures = sft_step(state, shard, rate, settings, mesh)
-            if pod.leads():
-                metrics = {"step": step} | batch_metrics(shard) | figures
-                bench.progress.stepped("warm start", steps, metrics)
+                    raise
+                rate = settings.warm_start_learning_rate * (steps + 1 - step) / steps
+                state, figures = sft_step(state, shard, rate, settings, mesh)
+                if step % every == 0 and step < steps:
+                    checkpoints.save(saved := step, state)
+                if pod.leads():
+                    metrics = {"step": step} | batch_metrics(shard) | figures
+                    bench.progress.stepped("warm start", steps, metrics)
         return state.model
 
     def _reference(self, state: TrainState, done: int) -> Decoder | None:

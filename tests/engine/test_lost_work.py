@@ -19,7 +19,8 @@ from support import COMMAND, Silent
 from whiffletree.engine import experiment
 from whiffletree.engine.evaluating import evaluate
 from whiffletree.engine.export import export_run
-from whiffletree.engine.settings import Evaluating
+from whiffletree.engine.loop import train
+from whiffletree.engine.settings import Evaluating, Training
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.reports import StoredEvaluation
 from whiffletree.rollout.run_folder import RunFolder
@@ -140,6 +141,22 @@ def test_the_first_ctrl_c_saves_and_a_second_does_not_wait(run, presses, saved):
     with pytest.raises(KeyboardInterrupt):
         brief("--steps=9", progress=At(2, press))
     assert saved_steps(run.checkpoints) == saved
+
+
+@pytest.mark.slow
+def test_a_killed_warm_start_goes_on_from_its_checkpoint(tmp_path):
+    def warm(name, progress):
+        flags = "--config=smoke", "--mesh=data=1", "--eval_episodes=0", "--steps=0"
+        train(
+            parse(Training, [*flags, "--warm_start_steps=22", f"--run_dir={tmp_path / name}"]),
+            progress,
+        )
+
+    with pytest.raises(Killed):
+        warm("killed", At(21, kill))
+    warm("killed", At(20, kill))  # which it does not come to again
+    warm("whole", Silent())
+    np.testing.assert_equal(exported(tmp_path / "killed"), exported(tmp_path / "whole"))
 
 
 @pytest.mark.slow
