@@ -8,7 +8,7 @@ import scipy  # which loads `signal`, a second's work, only when it is used
 from numpy.typing import NDArray
 
 from whiffletree.engine.settings import Objective
-from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.episode import Episode, are_tied
 from whiffletree.rollout.filters import trained_calls
 from whiffletree.rollout.shards import Shard
 from whiffletree.rollout.tree import Floats
@@ -19,15 +19,15 @@ type RowNumbers = NDArray[np.intp]
 
 def group_advantages(shard: Shard, rows: RowNumbers, objective: Objective) -> Floats:
     """For each episode, (R - mean) / std over those of its task and harness that have `rows`."""
-    groups: dict[tuple[str, str], dict[int, float]] = collections.defaultdict(dict)
+    groups: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
     for index in np.unique(episode_of_row(shard)[rows]).tolist():
         episode = shard.episodes[index]
-        groups[episode.task, episode.harness][index] = _net_reward(episode, objective)
+        groups[episode.task, episode.harness].append(index)
     advantages = np.zeros(len(shard.episodes), np.float32)
     for group in groups.values():
-        rewards = np.array(list(group.values()))
-        if np.ptp(rewards):
-            advantages[list(group)] = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
+        rewards = _net_rewards([shard.episodes[index] for index in group], objective)
+        if not are_tied(rewards):
+            advantages[group] = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
     return advantages
 
 
@@ -42,9 +42,10 @@ def generalised_advantages(
     advantages = np.zeros(len(values), np.float32)
     episodes, starts = np.unique(episode_of_row(shard)[rows], return_index=True)
     decay = objective.gamma * objective.gae_lambda
-    for index, own in zip(episodes, np.split(rows, starts)[1:], strict=True):
+    # A group may be one episode, so a broken verifier ranks last of the whole batch.
+    rewards = _net_rewards([shard.episodes[index] for index in episodes], objective)
+    for reward, own in zip(rewards, np.split(rows, starts)[1:], strict=True):
         value = values[own].astype(np.float64)
-        reward = _net_reward(shard.episodes[index], objective)
         surprise = np.append(objective.gamma * value[1:], reward) - value
         advantages[own] = scipy.signal.lfilter([1], [1, -decay], surprise[::-1])[::-1]
     return advantages
@@ -57,6 +58,13 @@ def trained_rows(shard: Shard, objective: Objective) -> NDArray[np.intp]:
 def episode_of_row(shard: Shard) -> NDArray[np.intp]:
     calls = [len(episode.calls) for episode in shard.episodes]
     return np.repeat(np.arange(len(calls)), calls)[shard.tree.rows.call]
+
+
+def _net_rewards(episodes: Sequence[Episode], objective: Objective) -> NDArray[np.float64]:
+    """After the penalties. One whose verifier broke gets the least of them."""
+    rewards = np.array([_net_reward(each, objective) for each in episodes], np.float64)
+    rewards[np.array([each.verifier_error for each in episodes], bool)] = min(rewards, default=0)
+    return rewards
 
 
 def _net_reward(episode: Episode, objective: Objective) -> float:

@@ -54,7 +54,7 @@ async def perform(action: Action, sandbox: Sandbox) -> Outcome:
 
 async def _use_file(action: File, sandbox: Sandbox) -> Outcome:
     if action.action == "read":
-        data = await sandbox.read(action.path)
+        data = await sandbox.read(action.path, _READ_BYTES + 1)
         cut = "\n[the rest of the file is cut]" * (len(data) > _READ_BYTES)
         return Outcome(0, data[:_READ_BYTES].decode(errors="replace") + cut)
     data = action.text.encode()

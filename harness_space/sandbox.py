@@ -60,7 +60,9 @@ class Sandbox(Protocol):
         """
         ...
 
-    async def read(self, path: str) -> bytes: ...
+    async def read(self, path: str, most: int | None = None) -> bytes:
+        """The whole file, or its first `most` bytes."""
+        ...
 
     async def write(self, path: str, data: bytes) -> None:
         """Creates or replaces a file, and the folders above it."""

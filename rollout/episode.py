@@ -1,9 +1,13 @@
 """One attempt at one task through one harness."""
 
+from collections.abc import Collection, Sequence
+
 import msgspec
 
 from whiffletree.proxy.call import Call
 from whiffletree.rollout.artifacts import Artifact
+
+_ABSOLUTE_NOISE, _RELATIVE_NOISE = 1e-5, 1e-6
 
 
 class Episode(msgspec.Struct, frozen=True):
@@ -43,3 +47,24 @@ class Episode(msgspec.Struct, frozen=True):
     @property
     def tool_calls(self) -> int:
         return sum(call.tool_calls for call in self.calls)
+
+
+def are_tied(rewards: Collection[float]) -> bool:
+    """Whether they differ by no more than rounding in float32 can explain."""
+    low, high = min(rewards, default=0), max(rewards, default=0)
+    return high - low <= _ABSOLUTE_NOISE + _RELATIVE_NOISE * max(-low, high)
+
+
+def with_broken_ranked_last(episodes: Sequence[Episode]) -> list[Episode]:
+    """Lowers the reward of each whose verifier broke to the least of its task and harness."""
+    least: dict[tuple[str, str], float] = {}
+    for each in episodes:
+        if each.reward is not None:
+            group = each.task, each.harness
+            least[group] = min(each.reward, least.get(group, each.reward))
+    return [
+        msgspec.structs.replace(each, reward=least[each.task, each.harness])
+        if each.verifier_error and each.reward is not None
+        else each
+        for each in episodes
+    ]

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.episode import Episode, with_broken_ranked_last
 from whiffletree.rollout.filters import Filters, trained_calls
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import read_shard
@@ -53,7 +53,7 @@ def read_trees(
     """One shard, or those of a run whose names start with one of `stages`, one at a time."""
     for path in _shards(place_of(location), stages):
         shard = read_shard(path, prompts=False)
-        episodes, call = shard.episodes, shard.tree.rows.call
+        episodes, call = tuple(with_broken_ranked_last(shard.episodes)), shard.tree.rows.call
         if not all(each.trainable for each in episodes):
             raise InputError(f"{path}: is not trainable: an endpoint gave its replies, and no ids")
         trained = np.array([t for each in episodes for t in trained_calls(each, filters)], bool)

@@ -27,8 +27,9 @@ from whiffletree.proxy.relay import Relay
 from whiffletree.proxy.sampler import Sampler, ScriptedSampler
 from whiffletree.proxy.upstream import Upstream
 from whiffletree.rollout.artifacts import Changes, Keeping
-from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.episode import Episode, with_broken_ranked_last
 from whiffletree.rollout.sandboxes import SandboxKind, check_sandbox
+from whiffletree.rollout.sandboxes.waiting import timed_by
 from whiffletree.rollout.task import Task
 from whiffletree.rollout.tasks import open_for, why_unrunnable, work_through
 from whiffletree.rollout.tasks.identity import content_digest
@@ -95,7 +96,7 @@ class Runner:
                 episodes.extend(await all_of((run(*each) for each in jobs), on_episode))
 
         asyncio.run(fill())
-        return episodes
+        return with_broken_ranked_last(episodes)
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[RunEpisode]:
@@ -165,7 +166,14 @@ class _Attempt:
             return Episode(*ids, tuple(calls), failure=str(error), ending=self.ending)
         files, left_out = changes.kept()
         return Episode(
-            *ids, tuple(calls), verdict.reward, None, self.ending, verdict.detail, files, left_out
+            *ids,
+            tuple(calls),
+            verdict.reward,
+            ending=self.ending,
+            detail=verdict.detail,
+            files=files,
+            files_left_out=left_out,
+            verifier_error=verdict.broken,
         )
 
     async def _act(
@@ -175,7 +183,8 @@ class _Attempt:
         recorder, earlier = self.recorder, len(self.recorder.calls)
         recorder.clock.set(seconds or self.settings.sampling.episode_seconds)
         endpoint = self.proxy.open(recorder)
-        agent = asyncio.create_task(self.harness.run(prompt, sandbox, endpoint))
+        with timed_by(recorder.clock):
+            agent = asyncio.create_task(self.harness.run(prompt, sandbox, endpoint))
         timer = asyncio.create_task(recorder.clock.run_out())
         try:
             await asyncio.wait([agent, timer], return_when=asyncio.FIRST_COMPLETED)

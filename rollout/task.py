@@ -14,6 +14,8 @@ from whiffletree.rollout.sandboxes import Container
 class Verdict(msgspec.Struct, frozen=True):
     reward: float
     detail: str = ""
+    broken: bool = False
+    """The verifier gave no score, so this one stands in for it."""
 
 
 type Verifier = Callable[[Sandbox, str], Awaitable[Verdict]]
@@ -46,7 +48,7 @@ class Task(msgspec.Struct, frozen=True):
     """A solution, used to check the task and to warm-start a model."""
     workspace: str = "/workspace"
     lowest_reward: float = 0.0
-    """What a verifier that breaks gives. None may give less, or breaking it would pay."""
+    """What a verifier that breaks gives, unless another episode of its group has less."""
     needs_processes: bool = False
     """The verifier needs a real Python or bash, which the embedded sandbox does not have."""
     verifier_seconds: float | None = None

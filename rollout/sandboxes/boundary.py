@@ -7,6 +7,8 @@ from whiffletree.harness_space.sandbox import FileError, Outcome
 
 TIMED_OUT = 124
 KILLED = 137
+CUT = "[... cut ...]"
+"""With no line break beside it, so that part of a line never passes for a whole one."""
 _LONGEST_PATH = 4096
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",  # PyTorch and `nproc` read it too.
@@ -56,8 +58,20 @@ def timeout_note(seconds: float) -> str:
     return f"timed out after {seconds:g} seconds"
 
 
+def keep_ends(stream: bytearray, chunk: bytes, kept: int) -> None:
+    """Adds `chunk`, and drops from the middle whatever passes `kept` bytes."""
+    stream += chunk
+    del stream[kept // 2 : kept // 2 + max(0, len(stream) - kept)]
+
+
+def _ends(stream: bytes, kept: int) -> str:
+    if len(stream) > kept:
+        stream = stream[: kept // 2] + CUT.encode() + stream[kept // 2 - kept :]
+    return stream.decode(errors="replace")
+
+
 def outcome(exit_code: int, stdout: bytes, stderr: bytes, kept: int, note: str = "") -> Outcome:
-    """Cuts each stream to `kept` bytes, and ends stderr with a line for each limit hit."""
+    """Keeps `kept` bytes of each stream's two ends. Adds a line to stderr for each limit hit."""
     notes = [
         f"{name} was cut at {kept} bytes"
         for name, stream in (("stdout", stdout), ("stderr", stderr))
@@ -65,8 +79,8 @@ def outcome(exit_code: int, stdout: bytes, stderr: bytes, kept: int, note: str =
     ]
     if note:
         notes.append(note)
-    errors = stderr[:kept].decode(errors="replace")
+    errors = _ends(stderr, kept)
     if notes and errors and not errors.endswith("\n"):
         errors += "\n"
     errors += "".join(f"[{line}]\n" for line in notes)
-    return Outcome(exit_code, stdout[:kept].decode(errors="replace"), errors)
+    return Outcome(exit_code, _ends(stdout, kept), errors)

@@ -1,6 +1,7 @@
 """The system's own bash and Python, with each command in fresh Linux namespaces."""
 
 import asyncio
+import functools
 import inspect
 import io
 import os
@@ -19,7 +20,7 @@ import msgspec
 from whiffletree.harness_space.sandbox import FileError, Limits, Outcome, Sandbox
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import Visit
-from whiffletree.rollout.sandboxes import boundary, supervisor
+from whiffletree.rollout.sandboxes import boundary, supervisor, waiting
 from whiffletree.rollout.sandboxes.listing import visit_archive
 
 _PATH = "/usr/bin:/bin:/usr/sbin:/sbin:/usr/local/bin"
@@ -37,6 +38,7 @@ _STAGE = "/sys"  # Always there and never a source; what is mounted on it stays 
 _LONGEST_ARGUMENT = 2**17 - 1  # Linux's MAX_ARG_STRLEN.
 _FILE_SECONDS = 60.0
 _LISTED_BYTES = 2**26
+_LISTINGS_AT_ONCE = 4
 
 # Files are read and written from inside, where a link cannot lead to the host.
 _ONLY_REGULAR = """
@@ -50,8 +52,16 @@ _WRITE = _ONLY_REGULAR + 'mkdir -p "${1%/*}/" && exec cat > "$1"'
 class _Reply(msgspec.Struct, frozen=True):
     ending: Literal["exited", "time", "memory", "cancelled"]
     exit_code: int
-    stdout: bytes
-    stderr: bytes
+    spared: float
+    """Seconds that it waited for a core."""
+    stdout: bytes = b""
+    stderr: bytes = b""
+
+
+@functools.lru_cache(maxsize=8)
+def _listing_slots(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    """A listing is held in memory, so only a few are made at once."""
+    return asyncio.Semaphore(_LISTINGS_AT_ONCE)
 
 
 def _failure(cause: str) -> InfrastructureError:
@@ -157,8 +167,8 @@ class _Bubblewrap:
             exit_code, note = boundary.KILLED, "killed: out of memory"
         return boundary.outcome(exit_code, reply.stdout, reply.stderr, kept, note)
 
-    async def read(self, path: str) -> bytes:
-        data = await self._use_file(_READ, path)
+    async def read(self, path: str, most: int | None = None) -> bytes:
+        data = await self._use_file(_READ, path, most=most)
         if len(data) > self._limits.disk_bytes:
             raise FileError(f"{path}: File too large")
         return data
@@ -169,15 +179,19 @@ class _Bubblewrap:
     async def list_workspace(self, visit: Visit) -> bool:
         most = _LISTED_BYTES
         script = "set -o pipefail; tar -c --sort=name --hard-dereference . | head -c $1"
-        reply = await self._bash(script, str(most), seconds=_FILE_SECONDS, kept=most)
-        with tarfile.open(fileobj=io.BytesIO(reply.stdout), mode="r|") as archive:
-            is_whole = await asyncio.to_thread(visit_archive, archive, visit, most)
+        async with _listing_slots(asyncio.get_running_loop()):
+            reply = await self._bash(script, str(most), seconds=_FILE_SECONDS, kept=most)
+            with tarfile.open(fileobj=io.BytesIO(reply.stdout), mode="r|") as archive:
+                is_whole = await asyncio.to_thread(visit_archive, archive, visit, most)
         return is_whole and not reply.exit_code
 
-    async def _use_file(self, script: str, path: str, stdin: bytes = b"") -> bytes:
-        most = self._limits.disk_bytes + 1
+    async def _use_file(
+        self, script: str, path: str, stdin: bytes = b"", most: int | None = None
+    ) -> bytes:
+        most = self._limits.disk_bytes + 1 if most is None else most
         arguments = boundary.absolute_path(self.workspace, path), str(most)
-        reply = await self._bash(script, *arguments, stdin=stdin, seconds=_FILE_SECONDS, kept=most)
+        kept = max(most, 2**13)  # Room for an error's message.
+        reply = await self._bash(script, *arguments, stdin=stdin, seconds=_FILE_SECONDS, kept=kept)
         if reply.exit_code:
             cause = _last_line(reply.stderr).rpartition(": ")[2]
             raise FileError(f"{path}: {cause or 'a limit was hit'}")
@@ -187,11 +201,12 @@ class _Bubblewrap:
         self, script: str, *arguments: str, seconds: float, kept: int, stdin: bytes = b""
     ) -> _Reply:
         argv = ["bash", "--norc", "-c", "--", script, "bash", *arguments]
-        request = {"argv": argv, "stdin": stdin, "seconds": seconds, "kept": kept}
+        request = {"argv": argv, "seconds": seconds, "kept": kept}
         async with self._turn:
             if self._reply:  # Still on its way if the last caller was cancelled twice.
                 await asyncio.wait([self._reply])
             self._send(msgspec.json.encode(request))
+            self._send(stdin)
             self._reply = asyncio.create_task(self._receive())
             try:
                 reply = await asyncio.shield(self._reply)
@@ -201,16 +216,23 @@ class _Bubblewrap:
                 raise
             if reply is None:  # Commands cannot see the supervisor, so this is not their doing.
                 raise _failure(_last_line(await self._errors.read()) or "the supervisor died")
+            self._reply = None  # It holds the output.
+            waiting.give_back(reply.spared)
             return reply
 
     def _send(self, message: bytes) -> None:
         if not self._requests.is_closing():
             self._requests.write(len(message).to_bytes(supervisor.LENGTH_BYTES) + message)
 
+    async def _take(self) -> bytes:
+        length = int.from_bytes(await self._replies.readexactly(supervisor.LENGTH_BYTES))
+        return await self._replies.readexactly(length)
+
     async def _receive(self) -> _Reply | None:
         try:
-            length = int.from_bytes(await self._replies.readexactly(supervisor.LENGTH_BYTES))
-            return msgspec.json.decode(await self._replies.readexactly(length), type=_Reply)
+            reply = msgspec.json.decode(await self._take(), type=_Reply)
+            stdout, stderr = await self._take(), await self._take()
+            return msgspec.structs.replace(reply, stdout=stdout, stderr=stderr)
         except asyncio.IncompleteReadError:
             return None
 

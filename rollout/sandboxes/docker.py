@@ -100,8 +100,8 @@ class DockerSandbox:
         reply, note = await self._script(script, [command], seconds, kept + 1, b"", environment)
         return boundary.outcome(reply.exit_code, reply.stdout, reply.stderr, kept, note)
 
-    async def read(self, path: str) -> bytes:
-        data = await self._use_file(_READ, path)
+    async def read(self, path: str, most: int | None = None) -> bytes:
+        data = await self._use_file(_READ, path, most=most)
         if len(data) > self.limits.disk_bytes:
             raise FileError(f"{path}: File too large")
         return data
@@ -158,9 +158,9 @@ class DockerSandbox:
             raise FileError(f"{path}: {error}") from error
 
     async def _use_file(
-        self, script: str, path: str, stdin: bytes = b"", source: str = ""
+        self, script: str, path: str, stdin: bytes = b"", source: str = "", most: int | None = None
     ) -> bytes:
-        most = self.limits.disk_bytes + 1
+        most = self.limits.disk_bytes + 1 if most is None else most
         arguments = [boundary.absolute_path(self.workspace, path), str(most), source]
         reply, note = await self._script(script, arguments, _FILE_SECONDS, max(most, 2**13), stdin)
         if reply.exit_code:

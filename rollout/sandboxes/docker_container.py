@@ -19,7 +19,7 @@ import docker.errors
 import msgspec
 from docker.utils.socket import STDOUT, SocketError, frames_iter
 
-from whiffletree.rollout.sandboxes.boundary import KILLED
+from whiffletree.rollout.sandboxes.boundary import KILLED, keep_ends
 from whiffletree.rollout.sandboxes.docker_engine import (
     ENGINE_ERRORS,
     ENGINE_SECONDS,
@@ -134,7 +134,7 @@ class Handle:
                         began, chunk = True, chunk[1:]
                         on_begin()
                     collected = stdout if source == STDOUT else stderr
-                    collected += chunk[: kept - len(collected)]
+                    keep_ends(collected, chunk, kept)
             exit_code = None
             with suppress(docker.errors.NotFound):  # It went with its container.
                 while (state := api.exec_inspect(process))["Running"] and began:

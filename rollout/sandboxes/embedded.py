@@ -12,8 +12,9 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import msgspec
@@ -21,8 +22,8 @@ import msgspec
 from whiffletree.harness_space.sandbox import FileError, Limits, Outcome, Sandbox
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import Listed, Visit
-from whiffletree.rollout.sandboxes import boundary, interpreter
-from whiffletree.rollout.sandboxes.interpreter import Disk, Read, Reply, Request, Run, Write
+from whiffletree.rollout.sandboxes import boundary, interpreter, waiting
+from whiffletree.rollout.sandboxes.interpreter import Disk, Entry, Read, Reply, Request, Run, Write
 
 # More than the cores of a small machine, so that a few stuck commands do not hold up the rest.
 _MOST_WORKERS = max(8, min(32, os.cpu_count() or 1))
@@ -42,8 +43,8 @@ class _Worker:
             )
 
     async def send(self, message: bytes) -> None:
-        framed = len(message).to_bytes(interpreter.LENGTH_BYTES) + message
-        await asyncio.get_running_loop().sock_sendall(self._socket, framed)
+        for part in len(message).to_bytes(interpreter.LENGTH_BYTES), message:
+            await asyncio.get_running_loop().sock_sendall(self._socket, part)
 
     async def receive(self) -> bytearray:
         return await self._take(int.from_bytes(await self._take(interpreter.LENGTH_BYTES)))
@@ -96,8 +97,10 @@ async def _ready_worker() -> _Worker:
 
 
 async def _ask_worker(request: Request) -> Reply:
-    async with _worker_slots(asyncio.get_running_loop()):
-        worker = await _ready_worker()
+    async with AsyncExitStack() as stack:
+        with waiting.off_the_clock():
+            await stack.enter_async_context(_worker_slots(asyncio.get_running_loop()))
+            worker = await _ready_worker()
         try:
             await worker.send(msgspec.msgpack.encode(request))
             reply = msgspec.msgpack.decode(await worker.receive(), type=Reply)
@@ -113,7 +116,15 @@ async def _ask_worker(request: Request) -> Reply:
         return reply
 
 
-class _Embedded:
+_files_in_use = weakref.WeakValueDictionary[bytes, Entry]()
+
+
+def _shared_file(data: bytes) -> Entry:
+    """Sandboxes that are given the same bytes hold one copy between them."""
+    return _files_in_use.setdefault(bytes(data), interpreter.new_file(bytes(data)))
+
+
+class Embedded:
     def __init__(self, workspace: str, limits: Limits) -> None:
         self.workspace = workspace
         self._limits = limits
@@ -126,17 +137,24 @@ class _Embedded:
             return boundary.outcome(boundary.TIMED_OUT, b"", b"", 0, boundary.timeout_note(0))
         return boundary.refusal(command) or (await self._ask(Run(command, seconds))).outcome
 
-    async def read(self, path: str) -> bytes:
-        reply = await self._ask(Read(boundary.absolute_path(self.workspace, path)))
+    async def read(self, path: str, most: int | None = None) -> bytes:
+        absolute = boundary.absolute_path(self.workspace, path)
+        async with self._turn:  # A worker would have to be sent every file to read this one.
+            if (entry := self._disk.get(absolute)) and entry.kind == "file":
+                return entry.data[:most]
+        reply = await self._ask(Read(absolute))
         if reply.outcome.exit_code:
             raise FileError(f"{path}: {reply.outcome.stderr.strip()}")
-        return reply.data
+        return reply.data[:most]
 
     async def write(self, path: str, data: bytes) -> None:
         await self.write_all({path: data})
 
     async def write_all(self, files: Mapping[str, bytes]) -> None:
-        contents = {boundary.absolute_path(self.workspace, path): files[path] for path in files}
+        contents = {
+            boundary.absolute_path(self.workspace, path): _shared_file(files[path])
+            for path in files
+        }
         reply = await self._ask(Write(contents))
         if reply.outcome.exit_code:
             raise FileError(f"{', '.join(files)}: {reply.outcome.stderr.strip()}")
@@ -153,7 +171,8 @@ class _Embedded:
         async with self._turn:
             reply = await _ask_worker(Request(operation, self._disk, self.workspace, self._limits))
             if reply.disk is not None:
-                self._disk = reply.disk
+                known = self._disk | (operation.files if isinstance(operation, Write) else {})
+                self._disk = {path: entry or known[path] for path, entry in reply.disk.items()}
             return reply
 
 
@@ -162,7 +181,7 @@ async def open_embedded(
     files: Mapping[str, bytes], workspace: str, limits: Limits, mounts: Mapping[str, Path]
 ) -> AsyncIterator[Sandbox]:
     assert not mounts, "its files are all virtual"
-    sandbox = _Embedded(workspace, limits)
+    sandbox = Embedded(workspace, limits)
     try:
         await sandbox.write_all(files)
     except FileError as error:

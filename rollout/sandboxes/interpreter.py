@@ -32,7 +32,7 @@ _SYSTEM_FOLDERS = frozenset({"/bin", "/dev", "/proc", "/usr/bin"})
 _GRACE_SECONDS = 1.0
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class Entry(msgspec.Struct, frozen=True, array_like=True, weakref=True):
     kind: Literal["file", "directory", "symlink"]
     mode: int
     modified: int
@@ -53,7 +53,7 @@ class Read(msgspec.Struct, frozen=True, tag=True):
 
 
 class Write(msgspec.Struct, frozen=True, tag=True):
-    files: dict[str, bytes]
+    files: dict[str, Entry]
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -66,8 +66,12 @@ class Request(msgspec.Struct, frozen=True):
 class Reply(msgspec.Struct, frozen=True):
     outcome: Outcome
     data: bytes = b""
-    disk: Disk | None = None
-    """None if the files stay as they were."""
+    disk: dict[str, Entry | None] | None = None
+    """None if the files stay as they were. So is each entry that the request already had."""
+
+
+def new_file(data: bytes) -> Entry:
+    return Entry("file", 0o644, _CLOCK, data)
 
 
 def undone(exit_code: int, cause: str) -> Reply:
@@ -109,9 +113,9 @@ def _answer(request: Request) -> Reply:
             case Read(path):
                 return Reply(outcome, data=_read(files, path))
             case Write(contents):
-                for path, data in contents.items():
+                for path, entry in contents.items():
                     files.mkdir(posixpath.dirname(path), recursive=True)
-                    files.write_file(path, data)
+                    files.write_file(path, entry.data)
             case Run(command, seconds):
                 outcome = _run(shell, command, seconds, limits)
         system = _system_paths()
@@ -120,7 +124,8 @@ def _answer(request: Request) -> Reply:
         return Reply(Outcome(1, stderr=str(error).removeprefix("io error: ")))
     if sum(len(entry.data) for entry in disk.values()) > limits.disk_bytes:
         return undone(1, "No space left on device")
-    return Reply(outcome, disk=disk)
+    known = request.disk | (operation.files if isinstance(operation, Write) else {})
+    return Reply(outcome, disk={p: None if known.get(p) == e else e for p, e in disk.items()})
 
 
 def _read(files: bashkit.FileSystem, path: str) -> bytes:
@@ -139,12 +144,15 @@ def _run(shell: bashkit.Bash, command: str, seconds: float, limits: Limits) -> O
             result = shell.execute_sync(command)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-    stdout, kept = result.stdout.encode(), limits.output_bytes
+    # bashkit keeps only the first MiB of a stream, whose last line is then not the real one.
+    stdout = (result.stdout + boundary.CUT * result.stdout_truncated).encode()
+    stderr = (result.stderr + boundary.CUT * result.stderr_truncated).encode()
+    kept = limits.output_bytes
     if time.monotonic() - started >= seconds:
         # bashkit's own message holds the measured time, which would differ from run to run.
         note = boundary.timeout_note(seconds)
         return boundary.outcome(boundary.TIMED_OUT, stdout, b"", kept, note)
-    return boundary.outcome(result.exit_code, stdout, result.stderr.encode(), kept)
+    return boundary.outcome(result.exit_code, stdout, stderr, kept)
 
 
 @contextmanager

@@ -4,12 +4,12 @@ It runs under the system's Python (3.9 or newer, standard library only) as proce
 mount and PID namespaces. Commands run in namespaces nested in those, so they cannot see it. It
 exits when its input closes, and the kernel then ends every process and frees the disk.
 
-Messages are JSON after their length, with bytes as base64. An empty one cancels the command.
+Each message follows its length. A request is two: JSON, then the command's input. A reply is three:
+JSON, stdout and stderr. An empty message in place of a request cancels the command.
 """
 
 from __future__ import annotations
 
-import base64
 import json
 import os
 import resource
@@ -29,6 +29,7 @@ DISK = "/dev/shm"
 _MOST_FILES = 100_000
 _OWN_PROCESSES = 4  # unshare, this one, and two of bwrap count against the process limit.
 _WATCH_SECONDS = 0.02
+_MOST_STRETCH = 20  # A command can also make itself wait, with the lowest priority.
 ETC = {
     "passwd": "agent:x:1000:1000::{home}:/bin/bash\n",
     "group": "agent:x:1000:\n",
@@ -50,9 +51,10 @@ def _receive() -> bytes:
     return _take(int.from_bytes(_take(LENGTH_BYTES), "big"))
 
 
-def _send(reply: dict[str, Any]) -> None:
-    message = json.dumps(reply).encode()
-    sys.stdout.buffer.write(len(message).to_bytes(LENGTH_BYTES, "big") + message)
+def _send(*messages: bytes | bytearray) -> None:
+    for message in messages:
+        sys.stdout.buffer.write(len(message).to_bytes(LENGTH_BYTES, "big"))
+        sys.stdout.buffer.write(message)
     sys.stdout.buffer.flush()
 
 
@@ -91,10 +93,43 @@ def _memory_in_use() -> int:
     return kibibytes * 1024
 
 
+class Stopwatch:
+    """A command's time, without what it spent waiting for a core that others held."""
+
+    def __init__(self) -> None:
+        self._threads: dict[str, tuple[float, float]] = {}
+        self._ran = self._waited = 0.0
+
+    def read(self, elapsed: float, threads: dict[str, tuple[float, float]]) -> float:
+        """`threads` has the seconds that each has run, and has waited to run."""
+        waits = [0.0]
+        for name, (ran, waited) in threads.items():
+            ran_before, waited_before = self._threads.get(name, (0.0, 0.0))
+            self._ran += ran - ran_before
+            waits.append(waited - waited_before)
+        self._threads.update(threads)
+        self._waited += max(waits)
+        # Its own threads hold each other up too, so the time that they ran always counts.
+        return min(elapsed, max(elapsed - self._waited, self._ran, elapsed / _MOST_STRETCH))
+
+
+def _thread_seconds() -> dict[str, tuple[float, float]]:
+    threads = {}
+    for pid in os.listdir("/proc"):
+        if pid.isdigit() and pid != "1":
+            with suppress(OSError, ValueError):
+                for thread in os.listdir(f"/proc/{pid}/task"):
+                    with open(f"/proc/{pid}/task/{thread}/schedstat", "rb") as file:
+                        ran, waited, _ = file.read().split()
+                    threads[thread] = int(ran) / 1e9, int(waited) / 1e9
+    return threads
+
+
 def _collect(pipe: int, stream: bytearray, kept: int) -> bool:
-    """Returns whether the pipe is still open."""
+    """Keeps the stream's two ends. Returns whether the pipe is still open."""
     chunk = os.read(pipe, 2**16)
-    stream += chunk[: kept - len(stream)]
+    stream += chunk
+    del stream[kept // 2 : kept // 2 + max(0, len(stream) - kept)]
     return bool(chunk)
 
 
@@ -103,29 +138,31 @@ def _watch(
     streams: dict[int, bytearray],
     request: dict[str, Any],
     memory_bytes: int,
-) -> str:
-    """Collects output until the command must end, and returns why."""
-    now = time.monotonic()
-    deadline, next_look = now + request["seconds"], now + _WATCH_SECONDS
+) -> tuple[str, float]:
+    """Collects output until the command must end. Returns why, and the seconds not counted."""
+    started, stopwatch, used, spared = time.monotonic(), Stopwatch(), 0.0, 0.0
+    next_look = started + _WATCH_SECONDS
     exited = os.pidfd_open(process.pid)
     watched = [0, exited, *streams]
     try:
-        while now < deadline:
+        while used < request["seconds"]:
             ready = select.select(watched, [], [], _WATCH_SECONDS)[0]
             if 0 in ready:
                 _receive()
-                return "cancelled"
+                return "cancelled", spared
             if exited in ready:
-                return "exited"
+                return "exited", spared
             for pipe in ready:
                 if not _collect(pipe, streams[pipe], request["kept"]):
                     watched.remove(pipe)
             now = time.monotonic()
             if now >= next_look:
                 if _memory_in_use() > memory_bytes:
-                    return "memory"
+                    return "memory", spared
+                used = stopwatch.read(now - started, _thread_seconds())
+                spared = now - started - used
                 next_look = now + _WATCH_SECONDS
-        return "time"
+        return "time", spared
     finally:
         os.close(exited)
 
@@ -140,11 +177,11 @@ def _end_all(process: subprocess.Popen[bytes]) -> None:
             os.wait()
 
 
-def _run(setup: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
+def _run(setup: dict[str, Any], request: dict[str, Any]) -> None:
     for folder in setup["folders"]:
         os.chmod(folder, 0o755)  # A command may have locked the next one out.
     with open(os.memfd_create("stdin"), "w+b") as stdin:
-        stdin.write(base64.b64decode(request["stdin"]))
+        stdin.write(_receive())
         stdin.seek(0)
         process = subprocess.Popen(
             setup["bwrap"] + request["argv"],
@@ -156,13 +193,13 @@ def _run(setup: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
     assert process.stdout and process.stderr
     with process.stdout, process.stderr:
         streams = {process.stdout.fileno(): bytearray(), process.stderr.fileno(): bytearray()}
-        ending = _watch(process, streams, request, setup["limits"]["memory_bytes"])
+        ending, spared = _watch(process, streams, request, setup["limits"]["memory_bytes"])
         _end_all(process)
         for pipe, stream in streams.items():
             while _collect(pipe, stream, request["kept"]):
                 pass
-    stdout, stderr = (base64.b64encode(stream).decode() for stream in streams.values())
-    return {"ending": ending, "exit_code": process.returncode, "stdout": stdout, "stderr": stderr}
+    reply = {"ending": ending, "exit_code": process.returncode, "spared": spared}
+    _send(json.dumps(reply).encode(), *streams.values())
 
 
 def _main() -> None:
@@ -173,7 +210,7 @@ def _main() -> None:
     while True:
         message = _receive()
         if message:  # A cancellation may arrive just after its command has ended.
-            _send(_run(setup, json.loads(message)))
+            _run(setup, json.loads(message))
 
 
 if __name__ == "__main__":

@@ -33,9 +33,10 @@ class _RewardScript(msgspec.Struct, frozen=True):
         payload = {"final_message": last_message, "metadata": self.metadata, "transcript": []}
         files = {**self.files, _PAYLOAD: msgspec.json.encode(payload)}
         payload_path = shlex.quote(f"{sandbox.workspace}/reward/{_PAYLOAD}")
-        # Sourced, so that the script's `python3` is the isolated one.
-        command = f"export OPENCLAW_REWARD_PAYLOAD={payload_path}; source reward/reward.sh"
-        return Verdict(read_score(await run_checker(sandbox, command, "reward", files)))
+        command = f"export OPENCLAW_REWARD_PAYLOAD={payload_path}; bash reward/reward.sh"
+        # Its checkers try modules that may be absent, which the agent could supply.
+        outcome = await run_checker(sandbox, command, "reward", files, imports_workspace=False)
+        return Verdict(read_score(outcome))
 
 
 def read_clawgym(root: Path) -> Iterator[Entry]:

@@ -1,13 +1,17 @@
 """What a workspace should hold at the end, judged outside the sandbox."""
 
+import itertools
 import shlex
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 
 from whiffletree.harness_space.sandbox import FileError, Sandbox
 from whiffletree.rollout.task import Verdict
+
+_TESTS_PER_COMMAND = 100
 
 
 class Unchanged(msgspec.Struct, frozen=True):
@@ -24,8 +28,6 @@ class Lines(msgspec.Struct, frozen=True):
     ordered: bool = True
 
     def accepts(self, data: bytes) -> bool:
-        if _far_longer(data, self.lines):
-            return False
         found = split_lines(data.decode(errors="replace"))
         return found == self.lines if self.ordered else sorted(found) == sorted(self.lines)
 
@@ -45,9 +47,7 @@ class Json(msgspec.Struct, frozen=True):
 
     def accepts(self, data: bytes) -> bool:
         try:
-            return not _far_longer(data, self.value) and bool(
-                msgspec.json.decode(data) == self.value
-            )
+            return bool(msgspec.json.decode(data) == self.value)
         except (ValueError, RecursionError):
             return False
 
@@ -69,32 +69,50 @@ class ExpectedWorkspace(msgspec.Struct, frozen=True):
     paths: Mapping[str, Expectation]
 
     async def __call__(self, sandbox: Sandbox, last_message: str) -> Verdict:
+        fault = await _find_misplaced(sandbox, self.paths)
         for path, expectation in self.paths.items():
-            if fault := await _find_fault(sandbox, path, expectation):
-                return Verdict(0.0, fault)
-        return Verdict(1.0)
-
-
-def _far_longer(data: bytes, expected: object) -> bool:
-    """Parsing takes many times a file's size, and here that is the trainer's memory."""
-    return len(data) > 2**16 + 16 * len(repr(expected))
+            if not fault and not isinstance(expectation, Absent | Folder):
+                fault = await _find_wrong_content(sandbox, path, expectation)
+        return Verdict(0.0, fault) if fault else Verdict(1.0)
 
 
 def split_lines(text: str) -> tuple[str, ...]:
     return tuple(line.rstrip() for line in text.rstrip().splitlines())
 
 
-async def _find_fault(sandbox: Sandbox, path: str, expectation: Expectation) -> str | None:
-    quoted = shlex.quote(path)
-    match expectation:
-        case Absent():
-            outcome = await sandbox.run(f"test ! -e {quoted} && test ! -L {quoted}")
-            return f"{path}: should not exist" if outcome.exit_code else None
-        case Folder():
-            outcome = await sandbox.run(f"test -d {quoted}")
-            return f"{path}: should be a folder" if outcome.exit_code else None
+async def _find_misplaced(sandbox: Sandbox, paths: Mapping[str, Expectation]) -> str | None:
+    """Many tests to a command, since each command costs as much as the workspace is large."""
+    tests: dict[str, str] = {}
+    for path, expectation in paths.items():
+        quoted = shlex.quote(path)
+        if isinstance(expectation, Folder):
+            tests[f"test -d {quoted}"] = f"{path}: should be a folder"
+        elif isinstance(expectation, Absent):
+            # In a folder that cannot be searched, nothing seems to exist.
+            for parent in map(str, PurePosixPath(path).parents[:-1]):
+                above = shlex.quote(parent)
+                tests[f"test ! -d {above} || test -x {above}"] = f"{parent}: cannot be searched"
+            tests[f"test ! -e {quoted} && test ! -L {quoted}"] = f"{path}: should not exist"
+    for batch in itertools.batched(tests, _TESTS_PER_COMMAND):
+        lines = (f"{test} || {{ echo {at}; exit 1; }}" for at, test in enumerate(batch))
+        outcome = await sandbox.run("\n".join(lines))
+        if (failed := outcome.stdout.strip()).isdecimal():
+            return tests[batch[int(failed)]]
+        if outcome.exit_code:
+            return f"the workspace could not be checked: {outcome.stderr.strip()}"
+    return None
+
+
+async def _find_wrong_content(
+    sandbox: Sandbox, path: str, expectation: Unchanged | Lines | Number | Json
+) -> str | None:
+    # Parsing takes many times a file's size, and here that is the trainer's memory.
+    if isinstance(expectation, Unchanged):
+        most = len(expectation.data)
+    else:
+        most = 2**16 + 16 * len(repr(expectation))
     try:
-        data = await sandbox.read(path)
+        data = await sandbox.read(path, most + 1)
     except FileError as error:
         return str(error)
-    return None if expectation.accepts(data) else f"{path}: wrong content"
+    return None if len(data) <= most and expectation.accepts(data) else f"{path}: wrong content"

@@ -1,24 +1,23 @@
 """Calls a verifier so that breaking it never pays."""
 
 import asyncio
-import contextlib
-import contextvars
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+import numbers
+import traceback
+from collections.abc import Sequence
 
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.chat import Message
+from whiffletree.proxy.clock import Clock
 from whiffletree.proxy.errors import InfrastructureError, describe
+from whiffletree.rollout.sandboxes.waiting import timed_by
 from whiffletree.rollout.task import Task, Verdict
 
 CHECKER_SECONDS = 120.0
 """For one checking command in the sandbox, as in ClawGym."""
 VERIFIER_SECONDS = 300.0
 _DETAIL_CHARACTERS = 2**14
-_deadline: contextvars.ContextVar[asyncio.Timeout | None] = contextvars.ContextVar(
-    "deadline", default=None
-)
 
 
 class CheckerError(Exception):
@@ -36,7 +35,15 @@ async def grade(
     try:
         return await run_verifier(task, sandbox, last_message, transcript)
     except CheckerError as error:
-        return Verdict(task.lowest_reward, _storable(error))
+        return broken_verdict(task, error)
+
+
+def broken_verdict(task: Task, error: Exception) -> Verdict:
+    """Its detail is the cause on one line, then the traceback if the verifier raised."""
+    lines = [f"{error}\n"]
+    if (cause := error.__cause__) and cause.__traceback__:
+        lines += traceback.format_exception(type(cause), cause, cause.__traceback__.tb_next, -20)
+    return Verdict(task.lowest_reward, storable("".join(lines).strip()), broken=True)
 
 
 async def run_verifier(
@@ -44,47 +51,36 @@ async def run_verifier(
 ) -> Verdict:
     """Raises `CheckerError` where `grade` would give the lowest reward for want of a score."""
     seconds = task.verifier_seconds or VERIFIER_SECONDS
-    deadline = asyncio.timeout(seconds)
-    token = _deadline.set(deadline)
+    clock, deadline = Clock(seconds), asyncio.timeout(None)
+
+    async def end_in_time() -> None:
+        await clock.run_out()
+        deadline.reschedule(0)
+
+    timer = asyncio.create_task(end_in_time())
     try:
         wanted = "transcript" in inspect.signature(task.verifier).parameters
         extra = {"transcript": transcript} if wanted else {}
         async with deadline:
-            verdict: object = await task.verifier(sandbox, last_message, **extra)
+            with timed_by(clock):
+                result: object = task.verifier(sandbox, last_message, **extra)
+                verdict = await result if inspect.isawaitable(result) else result
+        if isinstance(verdict, numbers.Real):
+            verdict = Verdict(float(verdict))
         if not isinstance(verdict, Verdict):
             raise CheckerError(f"the verifier returned {type(verdict).__name__}, not a Verdict")
         if not math.isfinite(verdict.reward):
             raise CheckerError(f"the verifier gave {verdict.reward}, not a finite number")
-        if verdict.reward < task.lowest_reward:
-            raise CheckerError(
-                f"the verifier gave {verdict.reward}, below the task's lowest_reward of "
-                f"{task.lowest_reward}"
-            )
     except (InfrastructureError, CheckerError):
         raise
     except (Exception, SystemExit) as error:
         if deadline.expired():
-            raise CheckerError(f"the verifier ran past {seconds:g} s") from error
+            raise CheckerError(f"the verifier ran past {seconds:g} s") from None
         raise CheckerError(f"the verifier raised {describe(error)}") from error
     finally:
-        _deadline.reset(token)
-    return Verdict(float(verdict.reward), _storable(verdict.detail or ""))
+        timer.cancel()
+    return Verdict(float(verdict.reward), storable(verdict.detail or ""), verdict.broken)
 
 
-@contextlib.contextmanager
-def off_the_clock() -> Iterator[None]:
-    """Holds the verifier's deadline: a queue at the judge is not the policy's fault."""
-    deadline, now = _deadline.get(), asyncio.get_running_loop().time
-    if deadline is None or deadline.expired() or (when := deadline.when()) is None:
-        yield
-        return
-    seconds_left = when - now()
-    deadline.reschedule(None)
-    try:
-        yield
-    finally:
-        deadline.reschedule(now() + seconds_left)
-
-
-def _storable(detail: object) -> str:
+def storable(detail: object) -> str:
     return str(detail)[:_DETAIL_CHARACTERS].encode(errors="replace").decode()

@@ -1,5 +1,7 @@
 """Reads a user's tasks from JSON Lines, one task a line."""
 
+import difflib
+import functools
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
@@ -13,7 +15,14 @@ from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError, suggest
 from whiffletree.rollout.judge import NO_JUDGE, Judging
 from whiffletree.rollout.task import Task, Verdict
-from whiffletree.rollout.tasks.commands import VERIFIER_FOLDER, find_cause, read_score, run_checker
+from whiffletree.rollout.tasks.commands import (
+    VERIFIER_FOLDER,
+    end_of_output,
+    printing_a_score,
+    read_exit_code,
+    read_score,
+    run_checker,
+)
 from whiffletree.rollout.tasks.entries import (
     Broken,
     Entry,
@@ -29,10 +38,9 @@ from whiffletree.rollout.tasks.expectations import (
     Lines,
     split_lines,
 )
-from whiffletree.rollout.tasks.grading import CheckerError
 from whiffletree.rollout.tasks.rubrics import Criterion, Rubric
 
-_CANNOT_RUN = (126, 127)
+_NEAR_MISS = 0.75
 _ACTIONS: dict[str, type[Action]] = {"command": Shell, "code": Python, "action": File}
 
 
@@ -59,6 +67,7 @@ class _DeclaredChecks(msgspec.Struct, frozen=True):
     command: str | None
     command_files: Mapping[str, bytes]
     prints_score: bool
+    starting_files: Mapping[str, bytes]
 
     async def __call__(self, sandbox: Sandbox, last_message: str) -> Verdict:
         message = _as_it_reads(last_message)
@@ -67,12 +76,16 @@ class _DeclaredChecks(msgspec.Struct, frozen=True):
         verdict = await self.workspace(sandbox, last_message)
         if self.command is None or not verdict.reward:
             return verdict
-        outcome = await run_checker(sandbox, self.command, VERIFIER_FOLDER, self.command_files)
+        outcome = await run_checker(
+            sandbox,
+            printing_a_score(self.command) if self.prints_score else self.command,
+            VERIFIER_FOLDER,
+            self.command_files,
+            starting_files=self.starting_files,
+        )
         if self.prints_score:
-            return Verdict(read_score(outcome))
-        if outcome.exit_code in _CANNOT_RUN:
-            raise CheckerError(f"the verify command could not run: {find_cause(outcome)}")
-        return Verdict(0.0, find_cause(outcome)) if outcome.exit_code else Verdict(1.0)
+            return Verdict(read_score(outcome), end_of_output(outcome))
+        return read_exit_code(outcome)
 
 
 class _Judged(msgspec.Struct, frozen=True):
@@ -101,7 +114,7 @@ def read_json_lines(path: Path, judging: Judging) -> Iterator[Entry]:
             fields = _decode(text)
             if isinstance(fields.get("id"), str | int):
                 name = str(fields["id"])
-            line = _convert(fields, _Line)
+            line = _convert(_without_extras(fields), _Line)
             yield Loaded(place, _make_task(line, judging), line.split)
         except InputError as error:
             yield Broken(name, f"{place}: {error}")
@@ -112,6 +125,21 @@ def _decode(text: str) -> dict[str, Any]:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{error}; each line must be one whole JSON object") from None
+
+
+def _without_extras(fields: dict[str, Any]) -> dict[str, Any]:
+    """A key that is not ours is the user's own, unless it looks like one of ours that is absent."""
+    absent = tuple(key for key in _Line.__struct_fields__ if key not in fields)
+    for key in sorted(fields.keys() - set(_Line.__struct_fields__)):
+        if _is_near_miss(key.lower(), absent):
+            raise InputError(f"unknown key {key!r}{suggest(key.lower(), absent)}")
+    return {key: value for key, value in fields.items() if key in _Line.__struct_fields__}
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_near_miss(key: str, ours: tuple[str, ...]) -> bool:
+    is_cut_short = any(each.startswith(f"{key}_") for each in ours)
+    return is_cut_short or bool(difflib.get_close_matches(key, ours, cutoff=_NEAR_MISS))
 
 
 def _convert[T: msgspec.Struct](fields: dict[str, Any], struct: type[T]) -> T:
@@ -146,14 +174,15 @@ def _make_task(line: _Line, judging: Judging) -> Task:
         path: Absent() if text is None else Lines(split_lines(text))
         for path, text in line.expected_files.items()
     }
+    files, rubric = _encode(line.files), None
     checks = _DeclaredChecks(
         answer=None if line.expected_answer is None else _as_it_reads(str(line.expected_answer)),
         workspace=ExpectedWorkspace(expected),
         command=line.verify,
         command_files=_encode(line.verifier_files),
         prints_score=line.score == "last_line",
+        starting_files=files,
     )
-    files, rubric = _encode(line.files), None
     if line.rubric is not None:
         items = [line.rubric] if isinstance(line.rubric, str) else line.rubric
         criteria = [Criterion(i) if isinstance(i, str) else _convert(i, Criterion) for i in items]

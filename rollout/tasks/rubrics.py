@@ -15,9 +15,10 @@ from whiffletree.harness_space.sandbox import FileError, Sandbox
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.judge import Derailed, Judging, ask_for_json
+from whiffletree.rollout.sandboxes.waiting import off_the_clock
 from whiffletree.rollout.task import Verdict
 from whiffletree.rollout.tasks.documents import to_text
-from whiffletree.rollout.tasks.grading import CheckerError, off_the_clock
+from whiffletree.rollout.tasks.grading import CheckerError
 
 _MOST_FILES = 40
 _FILE_BYTES = 2**23
@@ -158,12 +159,8 @@ async def _read_files(
 
 
 async def _read_start(sandbox: Sandbox, path: str) -> bytes:
-    quoted = shlex.quote(f"./{path}")
-    size = (await sandbox.run(f"wc -c < {quoted}")).stdout.strip()
-    if size.isdecimal() and int(size) <= _FILE_BYTES:
-        return await sandbox.read(path)
-    start = await sandbox.run(f"head -c {2**15} {quoted}")
-    return f"{start.stdout}[the rest is cut]".encode()
+    data = await sandbox.read(path, _FILE_BYTES + 1)
+    return data if len(data) <= _FILE_BYTES else data[: 2**15] + b"[the rest is cut]"
 
 
 def _cut(text: str, most: int) -> str:

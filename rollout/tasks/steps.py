@@ -14,7 +14,7 @@ from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import Changes
 from whiffletree.rollout.sandboxes import open_sandbox
 from whiffletree.rollout.task import Step, Task, Verdict
-from whiffletree.rollout.tasks.grading import CheckerError, grade, run_verifier
+from whiffletree.rollout.tasks.grading import CheckerError, broken_verdict, run_verifier, storable
 
 type Act = Callable[[str, float | None], Awaitable[tuple[str, Sequence[Message]]]]
 """Runs the agent on a prompt, within the task's seconds if it sets any, and revokes its key.
@@ -70,8 +70,8 @@ async def work_through(
 ) -> Verdict:
     """With `strict`, a verifier that breaks raises `CheckerError` in place of the lowest reward.
 
-    A step that breaks gets the lowest reward, and so does each after it. Were they left out of
-    the mean, breaking a step would beat failing it.
+    A step that is not reached scores no more than any before it, nor than the lowest reward. Were
+    it left out, stopping at a gate or breaking a step would beat going on and failing.
     """
     from whiffletree.rollout.sandboxes.docker import DockerSandbox
 
@@ -80,7 +80,7 @@ async def work_through(
         if cause := await _prepare(step, sandbox):
             if not index:  # The policy has done nothing yet.
                 raise InfrastructureError(f"task {task.id}: {cause}")
-            verdicts += _forfeit(task, index, cause)
+            verdicts.append(broken_verdict(task, CheckerError(cause)))
             break
         if changes:
             await changes.begin(sandbox)
@@ -90,26 +90,30 @@ async def work_through(
         if changes:
             await changes.end(sandbox)
         part = replace(task, verifier=step.verifier, verifier_seconds=step.verifier_seconds)
-        if len(steps) == 1:
-            return await (run_verifier if strict else grade)(part, sandbox, *said)
         try:
             verdict = await run_verifier(part, sandbox, *said)
-            goes_on = not step.may_go_on or await step.may_go_on(sandbox)
+            gate = step.may_go_on if index + 1 < len(steps) else None
+            goes_on = not gate or await gate(sandbox)
         except (CheckerError, FileError) as error:
             if strict:
-                raise CheckerError(f"step {step.name}: {error}") from error
-            verdicts += _forfeit(task, index, str(error))
-            break
+                raise CheckerError(f"step {step.name}: " * bool(step.name) + str(error)) from error
+            verdict, goes_on = broken_verdict(task, error), False
         verdicts.append(verdict)
         if not goes_on:
             break
+    return verdicts[0] if len(steps) == 1 else _combined(task, verdicts)
+
+
+def _combined(task: Task, verdicts: list[Verdict]) -> Verdict:
+    lowest = min(task.lowest_reward, *(verdict.reward for verdict in verdicts))
+    verdicts = verdicts + [Verdict(lowest, "not reached")] * (len(task.steps) - len(verdicts))
     rewards = [verdict.reward for verdict in verdicts]
     lines = (
         f"{step.name}: {verdict.reward:g} {verdict.detail}".strip()
-        for step, verdict in zip(steps, verdicts, strict=False)
+        for step, verdict in zip(task.steps, verdicts, strict=True)
     )
     reward = rewards[-1] if task.step_rewards == "final" else statistics.fmean(rewards)
-    return Verdict(reward, "\n".join(lines).encode(errors="replace").decode())
+    return Verdict(reward, storable("\n".join(lines)), any(each.broken for each in verdicts))
 
 
 async def _prepare(step: Step, sandbox: Sandbox) -> str | None:
@@ -120,8 +124,3 @@ async def _prepare(step: Step, sandbox: Sandbox) -> str | None:
     except (CheckerError, FileError) as error:
         return str(error)
     return None
-
-
-def _forfeit(task: Task, index: int, cause: str) -> list[Verdict]:
-    later = [Verdict(task.lowest_reward, "not reached")] * len(task.steps[index + 1 :])
-    return [Verdict(task.lowest_reward, cause), *later]

@@ -151,6 +151,10 @@ def test_breaking_a_verifier_with_negative_rewards_is_no_better_than_a_wrong_ans
         return Verdict(1 if int(last_message) == 7 else -1, None)
 
     task = Task("t", "Add.", wants_seven, lowest_reward=lowest)
-    episodes = [run(codec, answer, task=task) for answer in ("7", "8", "junk")]
-    assert [each.reward for each in episodes] == [1, lowest, lowest]
+    replies = [[Message("assistant", answer)] for answer in ("7", "8", "junk")]
+    episodes = Runner(codec, Rollouts()).script([Job(task, BASE, 0)] * 3, replies)
+    assert [each.reward for each in episodes] == [1, -1, -1]
+    assert [each.verifier_error for each in episodes] == [False, False, True]
     assert episodes[0].detail == ""
+    assert episodes[2].detail.startswith("the verifier raised ValueError")
+    assert "in wants_seven\n    return Verdict(1 if int(" in episodes[2].detail

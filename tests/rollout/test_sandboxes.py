@@ -204,10 +204,11 @@ def test_a_busy_command_holds_up_nobody_and_can_be_cancelled(kind):
     run(play())
 
 
-def test_each_stream_is_cut(kind):
+def test_each_stream_keeps_its_start_and_its_end(kind):
     (flood,) = outcomes(kind, "seq 50000; seq 50000 >&2; exit 7", output_bytes=6)
     notes = "[stdout was cut at 6 bytes]\n[stderr was cut at 6 bytes]\n"
-    assert flood == Outcome(7, "1\n2\n3\n", "1\n2\n3\n" + notes)
+    ends = "1\n2[... cut ...]00\n"
+    assert flood == Outcome(7, ends, ends + notes)
 
 
 def test_the_memory_limit_is_the_one_given(kind):

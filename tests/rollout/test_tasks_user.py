@@ -90,7 +90,8 @@ def test_each_kind_of_check_tells_right_from_wrong(save, kind):
     [
         ('{"id": "b",', "one whole JSON object"),
         ("[1]", "one whole JSON object"),
-        (GOOD | {"id": "b", "promt": "x"}, "did you mean 'prompt'"),
+        ({"id": "b", "promt": "x", "verify": "true"}, "did you mean 'prompt'"),
+        (GOOD | {"id": "b", "Verifier": "false"}, "'Verifier'; did you mean 'verify'"),
         (GOOD, "already used at .*:1"),
         (GOOD | {"prompt": " "}, "prompt is empty"),
         (GOOD | {"split": "test"}, "use train or held_out"),
