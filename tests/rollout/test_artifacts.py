@@ -85,7 +85,7 @@ def test_a_workspace_that_cannot_be_listed_is_still_graded(codec, monkeypatch):
     async def broken(self, visit):
         raise InfrastructureError("no")
 
-    monkeypatch.setattr(embedded._Embedded, "list_workspace", broken)
+    monkeypatch.setattr(embedded.Embedded, "list_workspace", broken)
     episode = run(codec, "touch new")
     assert (episode.reward, episode.files) == (1, ())
 

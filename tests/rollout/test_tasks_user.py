@@ -91,7 +91,7 @@ def test_each_kind_of_check_tells_right_from_wrong(save, kind):
         ('{"id": "b",', "one whole JSON object"),
         ("[1]", "one whole JSON object"),
         ({"id": "b", "promt": "x", "verify": "true"}, "did you mean 'prompt'"),
-        (GOOD | {"id": "b", "Verifier": "false"}, "'Verifier'; did you mean 'verify'"),
+        (GOOD | {"id": "b", "Verifier": "false"}, "'Verifier'; did you mean 'verifier_files'"),
         (GOOD, "already used at .*:1"),
         (GOOD | {"prompt": " "}, "prompt is empty"),
         (GOOD | {"split": "test"}, "use train or held_out"),
