@@ -15,14 +15,9 @@ from whiffletree.proxy.relay import Estimating
 from whiffletree.proxy.upstream import Relaying, Upstream
 from whiffletree.rollout.background import Background, open_background
 from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.improve.digests import digest, files_digest, source_digest
 from whiffletree.rollout.improve.trials import Bench
-from whiffletree.rollout.improve.workshop import (
-    Workshop,
-    digest,
-    files_digest,
-    run_name,
-    source_digest,
-)
+from whiffletree.rollout.improve.workshop import Workshop, run_name
 from whiffletree.rollout.run_folder import RunFolder, flattened
 from whiffletree.rollout.running import Job, Runner, all_of, check_ready, refuse_unrunnable
 from whiffletree.rollout.task import TaskSet
@@ -31,6 +26,14 @@ from whiffletree.rollout.tasks import load_tasks
 _NO_BEARING = {
     *MAY_ALWAYS_CHANGE,
     *("model", "endpoint", "endpoint_key_variable", "endpoint_concurrency", "endpoint_seconds"),
+}
+# Any other flag counts only when it is not at its default, so that a new one voids no evidence.
+_ALWAYS_HASHED = {
+    *("cli_max_context", "cli_prompts", "command_seconds", "container_seconds", "cpus"),
+    *("disk_bytes", "docker_image", "docker_network", "dtype", "endpoint_fields", "endpoint_limit"),
+    *("episode_seconds", "judge_characters", "judge_model", "judge_temperature", "keep_processes"),
+    *("max_context", "max_episode_tokens", "max_reply_tokens", "max_turns", "memory_bytes"),
+    *("output_bytes", "processes", "sandbox", "temperature", "thinking"),
 }
 
 
@@ -50,7 +53,13 @@ def conditions(shop: Workshop, settings: Improving) -> dict[str, str]:
 
         model = files_digest(folder := locate(model), list(folder.iterdir()))
     parts = settings.policy, settings.rollouts, settings.judging, settings.relaying
-    bearing = [flag for p in parts for flag in flattened(p).items() if flag[0] not in _NO_BEARING]
+    defaults = flattened(Improving())
+    bearing = [
+        (name, value)
+        for part in parts
+        for name, value in flattened(part).items()
+        if name in _ALWAYS_HASHED or (name not in _NO_BEARING and value != defaults[name])
+    ]
     space = source_digest(settings.space, shop.unit)
     return {"model": model, "settings": digest(sorted(bearing), space)}
 
@@ -59,8 +68,8 @@ def conditions(shop: Workshop, settings: Improving) -> dict[str, str]:
 def open_bench(shop: Workshop, settings: Improving, progress: Progress) -> Iterator[Bench]:
     if settings.relaying.endpoint and (settings.ray_address or settings.servers.wanted):
         raise InputError("--endpoint: goes with neither --ray_address nor SGLang servers")
-    harnesses, tasks_digest = [_incumbent(shop, settings)], shop.tasks_digest()
-    tasks, cases = load_tasks(shop.tasks_spec(), settings.judging), []
+    harnesses, tasks_digest = [_incumbent(shop, settings)], shop.tasks_digest(settings.judging)
+    tasks, cases = shop.tasks(settings.judging), []
     if shop.unit.text(REGRESSION).strip():
         listed = load_tasks(str(shop.unit.path / REGRESSION), settings.judging)
         cases = [*listed.train, *listed.held_out]

@@ -25,6 +25,7 @@ from whiffletree.rollout.study.results import (
     write_study,
 )
 from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.tasks.identity import digest_of_all
 
 log = logging.getLogger(__name__)
 
@@ -39,19 +40,27 @@ def run_study(settings: Studying, progress: Progress) -> Study:
     seeds = list(range(settings.seed, settings.seed + settings.seeds))
     plans = [plan_seed(settings, seed) for seed in seeds]
     folder, flags = RunFolder(settings.run_dir), flattened(settings)
+    tasks = _ready_tasks(plans[0].parts)
     fresh = Study(
         planned_seeds=seeds,
         protocol={name: value for name, value in flags.items() if name not in _MAY_CHANGE},
-        tasks_sha256=_digest(_ready_tasks(plans[0].parts)),
+        tasks_sha256=_ids_digest(tasks),
+        content_sha256=_content_digest(tasks),
     )
     _taken_up(folder, fresh)  # before the claim, which records the flags
     with folder.claimed("study", flags, may_change=flags):
-        write_study(folder.path, study := _taken_up(folder, fresh))
+        if not (study := _taken_up(folder, fresh)).content_sha256:
+            log.warning(
+                "This study has no digest of its tasks' content, so it goes by their ids this once"
+            )
+        write_study(folder.path, study := replace(study, content_sha256=fresh.content_sha256))
         for count, plan in enumerate(plans, 1):
             for part in plan.parts:
                 if part.name not in study.finished_parts:
                     done, total = len(study.finished_parts), len(plans) * len(plan.parts)
                     log.info("Part %d of %d: %s", done + 1, total, part.name)
+                    if _content_digest(checked_tasks(part.settings, [])) != study.content_sha256:
+                        raise InputError(f"--tasks={settings.tasks}: changed while the study ran")
                     _run(part, progress)
                     folder.check_held()
                     study = replace(study, finished_parts=[*study.finished_parts, part.name])
@@ -76,7 +85,12 @@ def _ready_tasks(parts: Sequence[Part]) -> TaskSet:
     return tasks
 
 
-def _digest(tasks: TaskSet) -> str:
+def _content_digest(tasks: TaskSet) -> str:
+    both = digest_of_all(tasks.train) + digest_of_all(tasks.held_out)
+    return hashlib.sha256(both.encode()).hexdigest()
+
+
+def _ids_digest(tasks: TaskSet) -> str:
     """Of tasks made on demand, their number stands for all."""
     splits = tasks.train, tasks.held_out
     ids = [[task.id for task in s] if isinstance(s, list | tuple) else len(s) for s in splits]
@@ -92,7 +106,8 @@ def _taken_up(folder: RunFolder, fresh: Study) -> Study:
         for name, value in fresh.protocol.items()
         if stored.protocol.get(name, value) != value
     ]
-    if changes or stored.tasks_sha256 != fresh.tasks_sha256:
+    edited = stored.content_sha256 not in ("", fresh.content_sha256)
+    if changes or edited or stored.tasks_sha256 != fresh.tasks_sha256:
         what = ", ".join(changes) or "other tasks than --tasks now lists"
         raise InputError(f"{folder.path}: holds a study with {what}; use another --run_dir")
     return stored

@@ -136,8 +136,11 @@ def p_value(differences: Sequence[float], null: float = 0.0) -> float:
 
 
 def _reward_difference(old: Episode, new: Episode) -> float:
+    """An episode whose verifier broke is never the better of the two."""
     assert old.reward is not None and new.reward is not None
-    return new.reward - old.reward
+    difference = new.reward - old.reward
+    broken = new.verifier_error if difference > 0 else old.verifier_error
+    return 0.0 if broken else difference
 
 
 def _reward_gained(old: Episode, new: Episode) -> float:

@@ -52,7 +52,9 @@ class Trial(Struct, frozen=True):
     held_out: list[int]
     """The places of its tasks."""
     marks: str = ""
-    """A hash of what was at those places."""
+    """A hash of the ids, prompts and files that were at those places."""
+    contents: str = ""
+    """A hash of their whole content, if it was recorded."""
 
 
 class Version(Struct, frozen=True):
@@ -82,3 +84,5 @@ class Ledger(Struct):
     attempts: list[Attempt] = []
     seen: list[str] = []
     """Hashes of the id and the content of each task that was ever run. No trial takes one."""
+    contents: dict[str, str] = {}
+    """For each hash of the tasks' files, that of the tasks which they first gave."""

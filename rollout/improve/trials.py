@@ -15,6 +15,7 @@ from whiffletree.harness_space.units.material import Material
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.sampler import derive_seed
 from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.improve.digests import contents, digest, digests_at, marks
 from whiffletree.rollout.improve.gate import (
     Pair,
     Rules,
@@ -25,7 +26,7 @@ from whiffletree.rollout.improve.gate import (
     regressions,
 )
 from whiffletree.rollout.improve.ledger import Attempt, Binding, Candidate, Evidence, Trial
-from whiffletree.rollout.improve.workshop import Workshop, digest, run_name, trial_shard
+from whiffletree.rollout.improve.workshop import Workshop, run_name, trial_shard
 from whiffletree.rollout.metrics import commonest_failure, require_scored
 from whiffletree.rollout.running import Job, refuse_unrunnable
 from whiffletree.rollout.sandboxes import SandboxKind
@@ -129,13 +130,13 @@ class Lab:
             raise InputError(f"--gate_tasks={wanted}: too few for trial {number} ever to pass")
         seen = {
             *self.shop.ledger.seen,
-            *(mark for case in self.bench.cases for mark in _marks(case)),
+            *(mark for case in self.bench.cases for mark in marks(case)),
         }
 
         def unseen() -> Iterator[int]:
             for at in random.Random(self.seed).sample(range(len(held_out)), len(held_out)):
-                if seen.isdisjoint(marks := _marks(held_out[at])):
-                    seen.update(marks)
+                if seen.isdisjoint(own := marks(held_out[at])):
+                    seen.update(own)
                     yield at
 
         if len(places := list(itertools.islice(unseen(), wanted))) < wanted:
@@ -170,7 +171,8 @@ class Lab:
             if not (known := candidate.evidence) or known.objection or known.binding != binding:
                 self._check_it_runs(candidate, harnesses[1])
             places, number = self.fresh_tasks(), len(trials) + 1
-            trials.append(Trial(binding, self.rules, self.seed, places, self._marks_at(places)))
+            found_there = digests_at(places, self.bench.tasks.held_out)
+            trials.append(Trial(binding, self.rules, self.seed, places, *found_there))
             self._note([self.bench.tasks.held_out[at] for at in places])
         trial = trials[number - 1]
         if not is_complete(path := self.shop.run(self.run).shard(name := trial_shard(number))):
@@ -210,15 +212,11 @@ class Lab:
     def _trial_of(self, binding: Binding) -> int | None:
         """The same question gets the same trial, under whatever name or seed it is asked again."""
         for number, trial in enumerate(self.shop.ledger.trials, 1):
-            same = (trial.binding, trial.rules) == (binding, self.rules)
-            if same and trial.marks == self._marks_at(trial.held_out):
-                return number
+            if (trial.binding, trial.rules) == (binding, self.rules):
+                ids, content = digests_at(trial.held_out, self.bench.tasks.held_out)
+                if trial.marks == ids and trial.contents in ("", content):
+                    return number
         return None
-
-    def _marks_at(self, places: Sequence[int]) -> str:
-        """A function can give other tasks, or fewer, under the same name."""
-        held_out = self.bench.tasks.held_out
-        return digest([_marks(held_out[at]) for at in places if at < len(held_out)])
 
     def _beside(
         self,
@@ -247,7 +245,12 @@ class Lab:
         # No --seed here, so that a regression cannot be run again until it is lucky.
         seeded = [(task, derive_seed(task.id, n)) for task in tasks for n in range(repeats)]
         about = digest(material.digest, self.bench.tasks_digest, [seed for _, seed in seeded])
-        if not is_complete(path := self.shop.run(self.run).shard(name := f"{stage}-{about[:10]}")):
+        name, run, now = f"{stage}-{about[:10]}", self.shop.run(self.run), contents(tasks)
+        if is_complete(run.shard(name)):  # of tasks made on demand, `about` covers only a sample
+            stored = [each.task_digest for each in self.shop.episodes(self.run, name)[::repeats]]
+            if any(stored) and stored != now:
+                name = f"{stage}-{digest(about, now)[:10]}"
+        if not is_complete(path := run.shard(name)):
             self._note(tasks)
             harness = self.harness(material, candidate)
             episodes = self.bench.sample(name, [Job(task, harness, seed) for task, seed in seeded])
@@ -279,7 +282,7 @@ class Lab:
 
     def _note(self, tasks: Sequence[Task]) -> None:
         ledger = self.shop.ledger
-        ledger.seen = sorted({*ledger.seen, *(mark for task in tasks for mark in _marks(task))})
+        ledger.seen = sorted({*ledger.seen, *(mark for task in tasks for mark in marks(task))})
         self.shop.save()
 
     def _binding(self, material: Material, incumbent: Material) -> Binding:
@@ -290,9 +293,3 @@ class Lab:
 def _with_failures(objection: str, pairs: Sequence[Pair]) -> str:
     own = [new for _, new in pairs]
     return f"{objection}; {commonest_failure(own)}" if any(e.failure for e in own) else objection
-
-
-def _marks(task: Task) -> tuple[str, str]:
-    """A task that is renamed, or reworded under its old id, has still been seen."""
-    prompts = [task.prompt, *(step.prompt for step in task.steps)]
-    return digest(task.id)[:12], digest(prompts, sorted(task.files.items()))[:12]

@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import json
+import logging
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -25,16 +25,27 @@ from whiffletree.harness_space.units.unit import (
 )
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.improve.digests import (
+    digest,
+    digests_at,
+    is_builtin,
+    loaded_digest,
+    source_digest,
+)
 from whiffletree.rollout.improve.gate import Pair, Rules, compare, passes
-from whiffletree.rollout.improve.ledger import Binding, Candidate, Ledger, Version
+from whiffletree.rollout.improve.ledger import Binding, Candidate, Ledger, Trial, Version
+from whiffletree.rollout.judge import Judging
 from whiffletree.rollout.lease import locked
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import read_shard
 from whiffletree.rollout.storage import whole_folder, write_whole
+from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.tasks import load_tasks
 from whiffletree.rollout.tasks.entries import read_text
 
+log = logging.getLogger(__name__)
+
 _BEGUN = ".begun"
-_LITTER = {".DS_Store", "__pycache__", ".git"}
 
 
 def is_new(path: Path) -> bool:
@@ -52,7 +63,7 @@ def create_unit(path: Path, material: Material, tasks: str) -> None:
     """A JSON Lines file of tasks is copied in. A source that cannot travel is not recorded."""
     letters = unicodedata.normalize("NFKD", path.resolve().name).encode("ascii", "ignore").decode()
     name = "-".join(re.findall(r"[a-z0-9]+", letters.lower()[:64])) or "unit"
-    source = tasks if _is_builtin(tasks) else ""
+    source = tasks if is_builtin(tasks) else ""
     path.mkdir(parents=True, exist_ok=True)
     (path / _BEGUN).touch()
     with whole_folder(path / "versions/1") as partial:
@@ -74,6 +85,7 @@ class Workshop:
     ledger: Ledger
     named_tasks: str = ""
     """What the user named in place of the unit's own."""
+    _loaded: dict[bool, TaskSet] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path, tasks: str = "") -> Self:
@@ -104,10 +116,45 @@ class Workshop:
 
     def overrides_tasks(self) -> bool:
         own = dataclasses.replace(self, named_tasks="")
-        return bool(self.unit.manifest.tasks) and own.tasks_digest() != self.tasks_digest()
+        return bool(self.unit.manifest.tasks) and own.sources_digest() != self.sources_digest()
 
-    def tasks_digest(self) -> str:
+    def sources_digest(self) -> str:
         return digest(source_digest(self.tasks_spec(), self.unit), self.unit.text(REGRESSION))
+
+    def tasks(self, judging: Judging) -> TaskSet:
+        """Loaded once. Which tasks there are depends only on whether there is a judge."""
+        if (judged := bool(judging.judge_url)) not in self._loaded:
+            self._loaded[judged] = load_tasks(self.tasks_spec(), judging)
+        return self._loaded[judged]
+
+    def tasks_digest(self, judging: Judging) -> str:
+        """That of the tasks' files, for as long as those give the tasks that they first gave."""
+        files, first = self.sources_digest(), self.ledger.contents
+        content = loaded_digest(self.tasks_spec(), self.tasks(judging))
+        if files not in first:
+            first[files] = content if self._holds_by_ids(files, judging) else ""
+        return files if first[files] == content else digest(files, content)
+
+    def _holds_by_ids(self, files: str, judging: Judging) -> bool:
+        """Whether the evidence that has no digest of content can be taken to be of these tasks."""
+        if not self.ledger.seen or (self.ledger.contents and not self._trials_on(files)):
+            return True
+        log.warning(
+            "%s: its evidence has no digest of the tasks' content, so it goes by their ids, "
+            "prompts and files this once",
+            self.unit.path,
+        )
+        held_out = load_tasks(self.tasks_spec(), judging, split_by_id=True).held_out
+        trials = self._trials_on(files)
+        return all(each.marks in ("", digests_at(each.held_out, held_out)[0]) for each in trials)
+
+    def _trials_on(self, files: str) -> list[Trial]:
+        return [each for each in self.ledger.trials if each.binding.tasks == files]
+
+    def _judging(self, binding: Binding) -> Judging:
+        """That of the evidence's run, so that its tasks load without the flags. It is not asked."""
+        flags = self.run(run_name(binding.model, binding.settings)).settings("improve")
+        return Judging(judge_url=flags["judge_url"], judge_model=flags["judge_model"])
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.unit.path / "evidence" / name)
@@ -142,11 +189,17 @@ class Workshop:
             raise InputError(f"--candidate={number}: is {found.decision} already; make a new one")
         return found
 
-    def changes(self, binding: Binding, material: Material, **model: str) -> list[str]:
+    def changes(
+        self, binding: Binding, trial: Trial | None, material: Material, **model: str
+    ) -> list[str]:
         """What has changed since `binding`. The model and settings count if they are given."""
         now = {"candidate": material.digest, "incumbent": self.incumbent().digest, **model}
         if self.named_tasks or self.unit.manifest.tasks:
-            now["tasks"] = self.tasks_digest()
+            now["tasks"] = self.tasks_digest(judging := self._judging(binding))
+            # Of tasks made on demand that digest covers only a sample.
+            held_out = self.tasks(judging).held_out
+            if trial and trial.contents not in ("", digests_at(trial.held_out, held_out)[1]):
+                now["tasks"] = ""
         return [name for name, value in now.items() if getattr(binding, name) != value]
 
     def promote(self, candidate: Candidate, rules: Rules, **model: str) -> None:
@@ -163,7 +216,7 @@ class Workshop:
                 f"{place}: was tried under other rules; give {flags} to accept them, or run "
                 "--step=try again"
             )
-        if changes := self.changes(trial.binding, material, **model):
+        if changes := self.changes(trial.binding, trial, material, **model):
             raise InputError(
                 f"{place}: its evidence is void, as the {' and the '.join(changes)} changed; "
                 "run --step=try again"
@@ -203,10 +256,11 @@ class Workshop:
             return row | {"stage": None, "gain": None, "low": -1.0, "high": 1.0}
         found, void = evidence.comparison, list[str]()
         if candidate.decision == "open":
-            try:
-                void = self.changes(evidence.binding, self.material(candidate))
-            except InputError:  # it is being edited
-                void = ["candidate"]
+            trial = dict(enumerate(self.ledger.trials, 1)).get(evidence.trial or 0)
+            void = ["candidate"]
+            with contextlib.suppress(InputError):  # either may be halfway through an edit
+                material, void = self.material(candidate), ["tasks"]
+                void = self.changes(evidence.binding, trial, material)
         return row | {
             "reason": candidate.reason or evidence.objection,
             "stage": evidence.stage,
@@ -242,19 +296,6 @@ class Workshop:
         }
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
-
-
-def files_digest(folder: Path, paths: Sequence[Path]) -> str:
-    def of(path: Path) -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
-    names = [each.relative_to(folder) for each in sorted(paths) if each.is_file()]
-    return digest([(str(e), of(folder / e)) for e in names if _LITTER.isdisjoint(e.parts)])
-
-
 def run_name(model: str, settings: str) -> str:
     """A run folder holds one model under one set of settings."""
     return digest(model, settings)[:10]
@@ -262,22 +303,3 @@ def run_name(model: str, settings: str) -> str:
 
 def trial_shard(number: int) -> str:
     return f"gate-{number:03}"
-
-
-def _is_builtin(spec: str) -> bool:
-    return spec.partition(":")[0] == "builtin"
-
-
-def source_digest(spec: str, unit: Unit) -> str:
-    """Of what the tasks and their verifiers are read from, wherever that now lies."""
-    if _is_builtin(spec):
-        return spec
-    for name in spec, spec.rpartition(":")[0]:
-        if name and (path := Path(name).expanduser()).is_dir():
-            path, own = path.resolve(), unit.path.resolve()
-            inside = path in own.parents  # and then all that the unit records would be a change
-            paths = [each for each in path.rglob("*") if not (inside and own in each.parents)]
-            return files_digest(path, paths)
-        if name and path.is_file():
-            return digest(read_text(path), spec.removeprefix(name))
-    return spec

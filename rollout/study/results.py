@@ -1,7 +1,7 @@
 """From the evaluations of a study's seeds to its figures, and the file that keeps them."""
 
 import codecs
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -48,6 +48,8 @@ class Study(msgspec.Struct, frozen=True, kw_only=True):
     finished_parts: list[str] = []
     protocol: dict[str, Any]
     tasks_sha256: str
+    """Of the tasks' ids."""
+    content_sha256: str = ""
 
     @property
     def standing(self) -> str:
@@ -76,6 +78,7 @@ def write_study(folder: Place, study: Study) -> None:
 
 def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> Outcome:
     """From each model's episodes, seed by seed, on the tasks that all of them scored."""
+    _refuse_edited(e for seeds in episodes.values() for each in seeds for e in each)
     rates = {model: list(map(_rates, seeds)) for model, seeds in episodes.items()}
     tasks = sorted(set.intersection(*(set(each) for seeds in rates.values() for each in seeds)))
     failed = sum(e.reward is None for seeds in episodes.values() for each in seeds for e in each)
@@ -91,6 +94,13 @@ def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> Outcome:
         {model: figure(table, least=0.0) for model, table in tables.items()},
         {f"{a} - {b}": figure(tables[a] - tables[b], least=-1.0) for a, b in DIFFERENCES},
     )
+
+
+def _refuse_edited(episodes: Iterable[Episode]) -> None:
+    first: dict[str, str] = {}
+    for each in episodes:
+        if each.task_digest and first.setdefault(each.task, each.task_digest) != each.task_digest:
+            raise InputError(f"task {each.task}: was edited between two parts of this study")
 
 
 def _rates(episodes: Sequence[Episode]) -> dict[str, float]:

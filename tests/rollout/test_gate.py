@@ -3,6 +3,7 @@ import math
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from scipy import stats
 from support import call
 
@@ -165,3 +166,10 @@ def test_large_losses_on_a_wider_scale_are_not_hidden_by_clipping():
     assert passes(compare(pairs([8] * 96, [9] * 75 + [7] * 21, 4, 1), COST), 1)
     assert not passes(compare(pairs([8] * 96, [9] * 75 + [0] * 21, 4, 1), COST), 1)
     assert regressions(pairs([8] * 4, [8, 8, 8, 0], repeats=4), REWARD) == ["0"]
+
+
+def test_breaking_the_verifier_gains_nothing_over_an_honest_failure():
+    honest, broken = episode(0, -1.0, 1), replace(episode(0, 0.0, 1), verifier_error=True)
+    right = episode(0, 1.0, 1)
+    tried = (honest, broken), (broken, honest), (right, broken), (broken, right)
+    assert [compare([pair], REWARD).gain.mean for pair in tried] == [0, 0, -1, 1]

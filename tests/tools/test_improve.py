@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tarfile
 import threading
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from support import whiffletree
 from units import FAULT, SAMPLE, faulty_unit, models, task_line
 
+from whiffletree.engine import improving
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.harness_space.units.material import Material
 from whiffletree.rollout.improve import workshop
@@ -282,6 +284,104 @@ def test_promote_needs_the_trials_own_rules_and_tasks(improve, unit):
     assert improve(*promote, named, loose)["decision"] == "promoted"
 
 
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    """A unit stored with no digests of content, and its tasks: a module that reads `words.json`."""
+    with tarfile.open(SAMPLE.with_name("unit_by_ids.tar.xz")) as archive:
+        archive.extractall(tmp_path / "old", filter="data")
+    monkeypatch.chdir(tmp_path / "old")
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "old"), *sys.path])
+    yield "--unit=unit", "--tasks=shouts.py:tasks", "--candidate=1"
+    sys.modules.pop("shouts", None)
+
+
+def edit(name, before, after):
+    assert before in (text := Path(name).read_text())
+    Path(name).write_text(text.replace(before, after))
+    sys.modules.pop("shouts", None)
+
+
+def test_a_unit_without_digests_goes_by_ids_once_and_by_content_from_then_on(
+    improve, old, model, monkeypatch
+):
+    stored, said = Workshop.read(Path("unit")), []
+    binding, conditions = stored.ledger.trials[0].binding, improving.conditions
+    flags = stored.run(stored.ledger.attempts[0].run).settings()
+    same = [f"--{name}={flags[name]}" for name in improving._ALWAYS_HASHED]
+    # The endpoint has another port than it had then.
+    monkeypatch.setattr(
+        improving, "conditions", lambda *a: conditions(*a) | {"model": binding.model}
+    )
+    monkeypatch.setattr(workshop.log, "warning", lambda text, *more: said.append(text))
+    assert len(improve(*old, "--step=diagnose")["episodes"]) == 3
+    improve(*old, *same, "--step=attempt")
+    row = improve(*old, *same, "--step=try")
+    assert (row["trial"], row["passed"], model.asked) == (1, True, [])
+    assert len(said) == 1 and "goes by their ids" in said[0]
+
+    edit("words.json", "HIDDEN", "hidden")
+    assert "void, as the tasks changed" in improve(*old, "--model=", "--step=promote", status=2)
+    edit("words.json", '", "hidden', '", "HIDDEN')
+    assert improve(*old, "--model=", "--step=promote")["decision"] == "promoted"
+
+
+def test_a_unit_without_digests_still_sees_other_prompts_under_its_ids(improve, old):
+    Path("words.json").write_text(
+        json.dumps(
+            [[f"{word}!", loud] for word, loud in json.loads(Path("words.json").read_text())]
+        )
+    )
+    assert "void, as the tasks changed" in improve(*old, "--model=", "--step=promote", status=2)
+
+
+@pytest.mark.parametrize(
+    "change", [("words.json", "HIDDEN", "hidden"), ("shouts.py", "== wanted", "!= wanted or 0")]
+)
+def test_a_modules_tasks_edited_under_the_same_ids_void_the_trial(improve, old, change):
+    flags = "--tasks=shouts:tasks", "--candidate=1"
+    new_candidate(improve, FIX)
+    assert improve(*flags, "--step=try")["passed"]
+    edit(*change)
+    assert "void, as the tasks changed" in improve(*flags, "--step=promote", status=2)
+    assert improve(*flags, "--step=status")["candidates"][0]["void"] == ["tasks"]
+    again = improve(*flags, "--step=try")
+    assert (again["trial"], again["passed"]) == (2, False)
+
+
+ON_DEMAND = """
+import collections.abc, pathlib
+from shouts import shout
+from whiffletree.rollout.task import TaskSet
+
+class Made(collections.abc.Sequence):
+    def __init__(self, start):
+        self.numbers, self.edited = range(start, start + 9999), pathlib.Path("edited").read_text()
+    def __len__(self):
+        return len(self.numbers)
+    def __getitem__(self, at):
+        if isinstance(at, slice):
+            return [self[each] for each in range(len(self))[at]]
+        word = f"w{self.numbers[at]:07}"
+        return shout(word, word if word in self.edited else word.upper())
+
+def tasks():
+    return TaskSet(Made(0), Made(9999))
+"""
+
+
+def test_one_edit_among_thousands_made_on_demand_is_seen_if_that_task_was_run(improve, unit, old):
+    Path("made.py").write_text(ON_DEMAND)
+    Path("edited").touch()
+    flags = "--tasks=made.py:tasks", "--candidate=1"
+    first = improve(*flags, "--step=attempt")
+    new_candidate(improve, FIX)
+    assert improve(*flags, "--step=try")["passed"]
+    seen, (tried, _) = next(iter(first["episodes"].values())), Workshop.read(unit).trial_pairs(1)[0]
+    Path("edited").write_text(seen["task"] + tried.task)
+    assert "void, as the tasks changed" in improve(*flags, "--step=promote", status=2)
+    assert (first["reward_mean"], improve(*flags, "--step=attempt")["reward_mean"]) == (0, 1 / 3)
+
+
 def test_an_outage_on_one_case_is_not_stored_and_a_passed_trial_is_not_screened(
     improve, unit, model
 ):
@@ -323,14 +423,14 @@ def test_a_folder_left_by_a_cut_short_init_or_by_a_file_browser_is_taken(
 
 def test_litter_and_the_unit_itself_are_no_part_of_a_task_folders_hash(unit, tmp_path):
     shop = Workshop.read(unit, str(tmp_path))
-    before = shop.tasks_digest()
+    before = shop.sources_digest()
     shop.save()
     for name in ".DS_Store", "a/__pycache__/a.pyc", ".git/HEAD":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert shop.tasks_digest() == before
+    assert shop.sources_digest() == before
     (tmp_path / "a/.env").touch()
-    assert shop.tasks_digest() != before
+    assert shop.sources_digest() != before
 
 
 KILLER = """
