@@ -40,7 +40,7 @@ def run_study(settings: Studying, progress: Progress) -> Study:
     seeds = list(range(settings.seed, settings.seed + settings.seeds))
     plans = [plan_seed(settings, seed) for seed in seeds]
     folder, flags = RunFolder(settings.run_dir), flattened(settings)
-    tasks = _ready_tasks(plans[0].parts)
+    tasks = _ready_tasks(plans[0].parts, settings.run_dir)
     fresh = Study(
         planned_seeds=seeds,
         protocol={name: value for name, value in flags.items() if name not in _MAY_CHANGE},
@@ -59,15 +59,15 @@ def run_study(settings: Studying, progress: Progress) -> Study:
                 if part.name not in study.finished_parts:
                     done, total = len(study.finished_parts), len(plans) * len(plan.parts)
                     log.info("Part %d of %d: %s", done + 1, total, part.name)
-                    if _content_digest(checked_tasks(part.settings, [])) != study.content_sha256:
-                        raise InputError(f"--tasks={settings.tasks}: changed while the study ran")
+                    _keep_to_the_studys_tasks(part, folder, study)
                     _run(part, progress)
                     folder.check_held()
                     study = replace(study, finished_parts=[*study.finished_parts, part.name])
                     write_study(folder.path, study)
                 # From here on its export is all that is needed, at a quarter of the size.
-                remove_folder((run := RunFolder(part.settings.run_dir)).checkpoints)
-                remove_folder(run.reference)
+                remove_folder((run := RunFolder(part.settings.run_dir)).reference)
+                if not settings.eval_every:  # or the best model may be among them
+                    remove_folder(run.checkpoints)
             if count > len(study.finished_seeds):
                 outcomes = _outcomes(plans[:count])
                 study = replace(study, finished_seeds=seeds[:count], outcomes=outcomes)
@@ -77,12 +77,23 @@ def run_study(settings: Studying, progress: Progress) -> Study:
     return study
 
 
-def _ready_tasks(parts: Sequence[Part]) -> TaskSet:
+def _ready_tasks(parts: Sequence[Part], run_dir: str) -> TaskSet:
     """A missing CLI or sandbox is found now, and not after hours of training."""
     distinct = {(p.settings.harnesses, p.settings.eval_harnesses): p.settings for p in parts}
     for specs, settings in distinct.items():
-        tasks = checked_tasks(settings, harnesses_of("harnesses", ",".join(specs), settings))
+        harnesses = harnesses_of("harnesses", ",".join(specs), settings)
+        tasks = checked_tasks(replace(settings, run_dir=run_dir), harnesses)
     return tasks
+
+
+def _keep_to_the_studys_tasks(part: Part, folder: RunFolder, study: Study) -> None:
+    """Each part loads them anew, and splits them by the rules that its own folder records."""
+    run, flags = RunFolder(part.settings.run_dir), flattened(part.settings)
+    if folder.has_first_rules() and not run.is_begun():
+        with run.claimed("train" if part.trains else "evaluate", flags, flags, rules=1):
+            pass
+    if _content_digest(checked_tasks(part.settings, [])) != study.content_sha256:
+        raise InputError(f"--tasks={part.settings.tasks}: its tasks changed while the study ran")
 
 
 def _content_digest(tasks: TaskSet) -> str:

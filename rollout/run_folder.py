@@ -227,6 +227,7 @@ class RunFolder:
         settings: Mapping[str, Any],
         may_change: Collection[str],
         on_trial: bool = False,
+        rules: int = _RULES,
     ) -> Iterator[None]:
         """Starts a run here, or takes up the one that has the same settings.
 
@@ -239,7 +240,7 @@ class RunFolder:
         if is_new and not isinstance(self.path, Path) and not self.path.fs.exists(self.path.drive):
             raise InputError(f"{self.path}: there is no bucket {self.path.drive}")
         with locked(self.local, self.path), self._leased(is_new):
-            stamp = _Stamp(FORMAT_VERSION, verb, dict(settings), rules=_RULES)
+            stamp = _Stamp(FORMAT_VERSION, verb, dict(settings), rules=rules)
             if is_resumed := self.is_begun():
                 is_resumed = self._take_up(verb, settings, may_change)
                 stamp.rules = self._read_stamp().rules

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from support import episode
 
 from whiffletree.proxy.errors import InputError
+from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.study.plot import plot
 from whiffletree.rollout.study.results import figure, outcome, read_study, write_study
 
@@ -75,3 +76,13 @@ def test_the_plot_marks_each_seed_says_what_is_missing_and_keeps_names_as_text()
     assert "<b>&" in list(svg.itertext())
     assert "Partial study: 2 of 3 seeds" in "".join(svg.itertext())
     assert len(svg.findall("{*}circle")) == (3 + 1) * (2 + 1)
+
+
+def test_episodes_of_a_task_that_was_edited_between_parts_are_not_paired():
+    def ran(*digests):
+        made = ([[Episode("t", "h", (), 1.0, task_digest=each)]] for each in digests)
+        return outcome(dict(zip(("warm_start", "single", "multi"), made, strict=True)))
+
+    assert ran("", "a", "a").tasks == 1
+    with pytest.raises(InputError, match="task t: was edited"):
+        ran("a", "a", "b")

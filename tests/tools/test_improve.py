@@ -291,12 +291,13 @@ def old(tmp_path, monkeypatch):
         archive.extractall(tmp_path / "old", filter="data")
     monkeypatch.chdir(tmp_path / "old")
     monkeypatch.setattr(sys, "path", [str(tmp_path / "old"), *sys.path])
-    yield "--unit=unit", "--tasks=shouts.py:tasks", "--candidate=1"
+    yield "--unit=unit", "--tasks=shouts.py:tasks", "--candidate=1", "--regression_repeats=4"
     sys.modules.pop("shouts", None)
 
 
 def edit(name, before, after):
-    assert before in (text := Path(name).read_text())
+    text = Path(name).read_text()
+    assert before in text
     Path(name).write_text(text.replace(before, after))
     sys.modules.pop("shouts", None)
 

@@ -5,13 +5,16 @@ import json
 import pytest
 from support import Silent
 
-from whiffletree.engine.preparing import harnesses_of
+from whiffletree.engine import studying
+from whiffletree.engine.preparing import checked_tasks, harnesses_of
 from whiffletree.engine.study_plan import Studying, plan_seed
 from whiffletree.engine.studying import run_study
 from whiffletree.proxy.errors import InputError, Stopped
 from whiffletree.rollout.assignment import training_jobs
 from whiffletree.rollout.reports import StoredEvaluation
 from whiffletree.rollout.run_folder import RunFolder, flattened
+from whiffletree.rollout.tasks import load_tasks
+from whiffletree.rollout.tasks.entries import hash_to_unit
 from whiffletree.tools.flags import parse
 from whiffletree.tools.study import main
 
@@ -61,6 +64,64 @@ def test_a_study_that_cannot_be_fair_or_finish_is_refused_before_it_starts(
     with pytest.raises(InputError, match=cause):
         run_study(parse(Studying, flags), Silent())
     assert not (tmp_path / "study").exists()
+
+
+@pytest.fixture
+def go_on(tmp_path, monkeypatch):
+    """Takes a study one part further, with no training. Gives the ids that the part held out."""
+    lines = [{"id": f"t{n}", "prompt": f"Say {n // 2}.", "expected_answer": "a"} for n in range(60)]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = "--config=smoke", f"--run_dir={tmp_path}/study", f"--tasks={tmp_path}/t.jsonl"
+    flags += "--outside_harnesses=", "--warm_start_steps=0"
+
+    def run(meanwhile=lambda: None):
+        held_out = []
+
+        def one_part(part, progress):
+            if held_out:
+                raise Stopped
+            held_out.extend(task.id for task in checked_tasks(part.settings, []).held_out)
+            meanwhile()
+
+        monkeypatch.setattr(studying, "_run", one_part)
+        with pytest.raises(Stopped):
+            run_study(parse(Studying, flags), Silent())
+        return held_out
+
+    return run
+
+
+def swap(path, before, after):
+    text = path.read_text()
+    assert before in text
+    path.write_text(text.replace(before, after, 1))
+
+
+def test_tasks_edited_under_their_ids_stop_a_study_and_refuse_its_resume(go_on, tmp_path):
+    with pytest.raises(InputError, match="changed while the study ran"):
+        go_on(lambda: swap(tmp_path / "t.jsonl", '"a"', '"b"'))
+    with pytest.raises(InputError, match="holds a study with other tasks"):
+        go_on()
+    swap(tmp_path / "t.jsonl", '"b"', '"a"')
+    assert go_on()
+
+
+def test_a_study_without_a_digest_goes_by_ids_once_and_keeps_its_split(
+    go_on, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(studying.log, "warning", (said := []).append)
+    (folder := tmp_path / "study").mkdir()
+    (folder / "run.json").write_text('{"format_version": 1, "verb": "study", "settings": {}}')
+    by_id = [f"t{n}" for n in range(60) if hash_to_unit(f"t{n}") < 0.1]
+    assert go_on() == by_id != [task.id for task in load_tasks(f"{tmp_path}/t.jsonl").held_out]
+    stored = json.loads((folder / "study.json").read_bytes())
+    del stored["content_sha256"]
+    (folder / "study.json").write_text(json.dumps(stored))
+    assert go_on() == go_on() == by_id
+    assert len(said) == 1 and "goes by their ids" in said[0]
+    swap(tmp_path / "t.jsonl", '"a"', '"b"')
+    with pytest.raises(InputError, match="holds a study with other tasks"):
+        go_on()
 
 
 # An untrained model passes about half of these, so no two figures need agree.
