@@ -1,11 +1,12 @@
 """Which tasks meet which harnesses at each step. A pure function of the seed and the step."""
 
+import array
 import functools
 import itertools
 import math
 import random
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 import msgspec
 from msgspec import Meta
@@ -14,6 +15,8 @@ from whiffletree.harness_space.harness import Harness
 from whiffletree.proxy.sampler import derive_seed
 from whiffletree.rollout.running import Job
 from whiffletree.rollout.task import Task
+from whiffletree.rollout.tasks.builtin.generator import GeneratedTasks
+from whiffletree.rollout.tasks.mixing import Mixture
 
 
 class Assignment(msgspec.Struct, frozen=True, kw_only=True):
@@ -79,15 +82,35 @@ def demonstration_jobs(
     ]
 
 
+def evaluation_sample(tasks: Sequence[Task], size: int) -> Sequence[Task]:
+    """The same for every seed and model, and the start of any larger sample."""
+    return tasks if size >= len(tasks) else [tasks[at] for at in _sampled(tasks, size)]
+
+
+def _sampled(tasks: Sequence[Task], size: int) -> list[int]:
+    if isinstance(tasks, Mixture):  # Sources take turns, so that a small one is measured too.
+        own = (
+            [start + at for at in _sampled(part, size)]
+            for start, (_, part) in zip(tasks.starts, tasks.parts, strict=False)
+        )
+        return [at for turn in itertools.zip_longest(*own) for at in turn if at is not None][:size]
+    if isinstance(tasks, GeneratedTasks):  # Any prefix is random, and balanced besides.
+        return list(range(min(size, len(tasks))))
+    rng, drawn = random.Random(derive_seed("evaluated tasks")), dict[int, None]()
+    while len(drawn) < min(size, len(tasks)):
+        drawn[rng.randrange(len(tasks))] = None
+    return list(drawn)
+
+
 def evaluation_jobs(
     tasks: Sequence[Task], harnesses: Sequence[Harness], count: int, seed: int, attempts: int = 1
 ) -> list[Job]:
     """The same jobs at every stage of a run, so that stages can be compared in pairs.
 
-    Tasks come in order, in blocks that share out the harnesses at random. When they come round
-    again each has moved on, so it meets every harness before it meets any twice.
+    A sample of the tasks comes in blocks that share out the harnesses at random. When they come
+    round again each has moved on, so it meets every harness before it meets any twice.
     """
-    size, jobs = len(harnesses), []
+    tasks, size, jobs = evaluation_sample(tasks, count), len(harnesses), []
     for index in range(count):
         lap, number = divmod(index, len(tasks))
         moved = number + lap * len(tasks) + lap // (size // math.gcd(len(tasks), size))
@@ -103,13 +126,17 @@ def evaluation_jobs(
 
 def _visited[T](items: Sequence[T], seed: int, visit: int) -> T:
     """Every item once, in a shuffled order, before any comes again."""
+    if isinstance(items, Mixture):
+        at, visit = items.turn(visit)
+        own = range(items.starts[at], items.starts[at + 1])
+        return cast(T, items[_visited(own, derive_seed(seed, "source", at), visit)])
     epoch, index = divmod(visit, len(items))
     return items[_order(len(items), derive_seed(seed, epoch))[index]]
 
 
-@functools.lru_cache(maxsize=8)
-def _order(count: int, seed: int) -> list[int]:
-    return random.Random(seed).sample(range(count), count)
+@functools.lru_cache(maxsize=64)
+def _order(count: int, seed: int) -> Sequence[int]:
+    return array.array("I", random.Random(seed).sample(range(count), count))
 
 
 def _team(harnesses: Sequence[Harness], plan: Assignment, rng: random.Random) -> list[Harness]:

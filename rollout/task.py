@@ -1,7 +1,8 @@
 """A piece of work for an agent, and how it is graded."""
 
+import abc
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, overload
 
 import msgspec
 
@@ -71,3 +72,18 @@ class TaskSet(msgspec.Struct, frozen=True):
 
     train: Sequence[Task]
     held_out: Sequence[Task]
+
+
+class OnDemand(Sequence[Task]):
+    """Tasks that are made only when they are asked for."""
+
+    @abc.abstractmethod
+    def make(self, index: int) -> Task: ...
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Task]: ...
+    def __getitem__(self, index: int | slice) -> Task | list[Task]:
+        chosen = range(len(self))[index]
+        return self.make(chosen) if isinstance(chosen, int) else list(map(self.make, chosen))

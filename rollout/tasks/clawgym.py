@@ -39,15 +39,14 @@ class _RewardScript(msgspec.Struct, frozen=True):
         return Verdict(read_score(outcome))
 
 
+def is_clawgym(root: Path) -> bool:
+    return any(root.glob(_ENTRY)) or any(root.glob(f"*/{_ENTRY}"))
+
+
 def read_clawgym(root: Path) -> Iterator[Entry]:
     """`root` is one task's folder, or a folder of them."""
     try:
         folders = [root] if (root / _ENTRY).exists() else _list_folders(root)
-        if not any((folder / _ENTRY).exists() for folder in folders):
-            raise InputError(
-                f"{root}: no {_ENTRY} here or in any folder directly inside, and no Harbor, "
-                "PinchBench or JobBench task"
-            )
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from None
     for folder in folders:

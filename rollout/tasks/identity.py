@@ -15,6 +15,7 @@ import msgspec
 
 from whiffletree.rollout.judge import Judging
 from whiffletree.rollout.task import Task
+from whiffletree.rollout.tasks.graders.final_answer import ASK_FOR_BOX, ASK_FOR_TAG
 
 _NOT_CONTENT = ("id", "source", "digest", "reference")
 _SAMPLED = 64
@@ -35,11 +36,12 @@ class Digests:
     def question(self, task: Task) -> int:
         """The same for two tasks that the agent could not tell apart."""
         said = [each.content for each in task.messages if each.role != "system"] or [task.prompt]
+        said[-1] = said[-1].removesuffix(ASK_FOR_BOX).removesuffix(ASK_FOR_TAG)
         steps = [(step.prompt, step.prepare) for step in task.steps]
         if not (task.files or steps or task.container):
-            return question_key(said)
+            return _key(said)
         setting = self._of([task.files, steps, task.container], 0, True)
-        return question_key([*said, setting.hex()])
+        return _key([*said, setting.hex()])
 
     def _of(self, value: object, depth: int, ours: bool) -> bytes:
         if isinstance(value, bytes):
@@ -81,7 +83,7 @@ def digest_of_all(tasks: Sequence[Task]) -> str:
     return hashlib.sha256(msgspec.json.encode(whole)).hexdigest()
 
 
-def question_key(texts: Iterable[str]) -> int:
+def _key(texts: Iterable[str]) -> int:
     """64 bits of what is asked, white space aside."""
     text = " ".join(" ".join(texts).split())
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8])
@@ -89,7 +91,7 @@ def question_key(texts: Iterable[str]) -> int:
 
 def _set_fields(value: msgspec.Struct) -> dict[str, object]:
     """Without those at their default, so that a field can be added."""
-    names, defaults = value.__struct_fields__, value.__struct_defaults__  # type: ignore[attr-defined]
+    names, defaults = value.__struct_fields__, value.__struct_defaults__
     unset = dict(zip(reversed(names), reversed(defaults), strict=False))
     held = msgspec.structs.asdict(value)
     return {k: v for k, v in held.items() if k not in unset or not _is_default(v, unset[k])}

@@ -1,85 +1,239 @@
 """Tells from a spec where its tasks come from."""
 
+import difflib
 import glob
+import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from whiffletree.proxy.errors import InputError, find_close
 from whiffletree.rollout.judge import Judging, check_judging
-from whiffletree.rollout.task import TaskSet
-from whiffletree.rollout.tasks import tables
+from whiffletree.rollout.task import Task, TaskSet
 from whiffletree.rollout.tasks.builtin import generator
-from whiffletree.rollout.tasks.clawgym import read_clawgym
+from whiffletree.rollout.tasks.clawgym import is_clawgym, read_clawgym
+from whiffletree.rollout.tasks.data import files
+from whiffletree.rollout.tasks.data.files import Part
+from whiffletree.rollout.tasks.data.layouts import COLUMNS, column_name
+from whiffletree.rollout.tasks.data.options import Options, parse_options, to_options
+from whiffletree.rollout.tasks.data.rows import Rows, entries_of, sample_of
 from whiffletree.rollout.tasks.entries import Entry, Loaded, refuse_duplicates
 from whiffletree.rollout.tasks.jobbench import is_jobbench, read_jobbench
 from whiffletree.rollout.tasks.json_lines import read_json_lines
+from whiffletree.rollout.tasks.mixing import Mixture, read_mix, without_twins
 from whiffletree.rollout.tasks.pinchbench import is_pinchbench, read_pinchbench
 from whiffletree.rollout.tasks.splitting import to_task_set
 from whiffletree.rollout.tasks.user_function import call_function, list_entries
 
-_FORMS = "builtin, a .jsonl, .csv, .tsv or .md file, a folder, file.py:function or module:function"
+_FORMS = (
+    "builtin, a .jsonl, .json, .parquet, .csv, .tsv, .md or .toml file, a folder, hf:OWNER/NAME, "
+    "file.py:function or module:function"
+)
+_WITH_OPTIONS = re.compile(rf"(.+?{files.SUFFIX}|.+?(?=:\w+=))(?::(.*))?", re.I | re.DOTALL)
+_OUR_KEYS = ("expected_files", "expected_answer", "verify", "rubric")
+_ALL = "all"
 _TRIED_ON_DEMAND = 16
 _NO_JUDGE = Judging()
+
+
+class _Data(NamedTuple):
+    parts: list[Part]
+    options: Options
+
+
+type _Found = _Data | Iterator[Entry]
 
 
 def load_tasks(spec: str, judging: Judging = _NO_JUDGE, split_by_id: bool = False) -> TaskSet:
     """Raises `InputError` at the first bad task. The split depends on nothing but the spec."""
     check_judging(judging)
-    if _is_builtin(spec):
-        return generator.generate(generator.parse_selection(spec))
-    if _is_function(spec):
-        result = call_function(spec)
-        entries = refuse_duplicates(list_entries(result, spec, _TRIED_ON_DEMAND))
-        tasks = to_task_set(entries, split_by_id)
-        if isinstance(result, TaskSet) and not (
-            isinstance(result.train, list | tuple) and isinstance(result.held_out, list | tuple)
-        ):
-            tasks = result
-    else:
-        tasks = to_task_set(read_entries(spec, judging), split_by_id)
+    tasks = _load_mix(spec, judging) if _is_mix(spec) else _load(spec, {}, judging, split_by_id)
     if not tasks.train and not tasks.held_out:
         raise InputError(f"{spec}: holds no tasks")
     return tasks
 
 
-def read_entries(spec: str, judging: Judging = _NO_JUDGE) -> Iterator[Entry]:
+def read_entries(
+    spec: str, judging: Judging = _NO_JUDGE, more: Mapping[str, object] = {}
+) -> Iterator[Entry]:
     """Every task, good or broken; of the built-in generator, a fixed sample."""
     check_judging(judging)
+    if _is_mix(spec) and not more:
+        mixed = (read_entries(s.spec, judging, s.options) for s in read_mix(_path(spec)))
+        return itertools.chain.from_iterable(mixed)
     if _is_builtin(spec):
         return (Loaded(spec, task) for task in generator.sample(generator.parse_selection(spec)))
     if _is_function(spec):
         return refuse_duplicates(list_entries(call_function(spec), spec))
-    table = tables.SPEC.fullmatch(spec)
-    path = Path(os.path.expanduser(table[1] if table else spec))
-    if spec and os.path.isdir(path):
-        return refuse_duplicates(_read_folder(path, judging))
-    if spec and os.path.isfile(path):
-        if table:
-            return refuse_duplicates(tables.read_table(path, table[2] or ""))
+    found = filter(None, _find_both(spec, more, judging))
+    return itertools.chain.from_iterable(map(_entries, found))
+
+
+def _load_mix(spec: str, judging: Judging) -> TaskSet:
+    sources = [(s, _load(s.spec, s.options, judging)) for s in read_mix(_path(spec))]
+    for source, tasks in sources:
+        if not tasks.train and not tasks.held_out:
+            raise InputError(f"{spec}: {source.name} holds no tasks")
+    held_out = [tasks.held_out for _, tasks in sources]
+    return TaskSet(
+        Mixture(
+            (s, without_twins(tasks.train, held_out, s.name)) for s, tasks in sources if s.weight
+        ),
+        Mixture((source._replace(weight=1), tasks.held_out) for source, tasks in sources),
+    )
+
+
+def _load(spec: str, more: Mapping[str, object], judging: Judging, by_id: bool = False) -> TaskSet:
+    if more and (_is_builtin(spec) or _is_function(spec)):
+        raise InputError(f"{spec}: takes no option {next(iter(more))}")
+    if _is_builtin(spec):
+        return generator.generate(generator.parse_selection(spec))
+    if _is_function(spec):
+        result = call_function(spec)
+        tasks = to_task_set(refuse_duplicates(list_entries(result, spec, _TRIED_ON_DEMAND)), by_id)
+        splits = (result.train, result.held_out) if isinstance(result, TaskSet) else ()
+        return tasks if all(isinstance(each, list | tuple) for each in splits) else TaskSet(*splits)
+    train, named = _find_both(spec, more, judging)
+    if named is None:
+        assert train
+        return (
+            TaskSet(*Rows(*train).split())
+            if _is_large(train)
+            else to_task_set(_entries(train), by_id)
+        )
+    if not (held_out := _all_of(named)):
+        raise InputError(f"{spec}: what is named as held out holds no tasks")
+    return TaskSet(without_twins(_all_of(train, True), [held_out], spec) if train else [], held_out)
+
+
+def _is_large(found: _Found) -> bool:
+    """One table is read whole, and split by its ids."""
+    return isinstance(found, _Data) and not (len(found.parts) == 1 and found.parts[0].is_table)
+
+
+def _entries(found: _Found) -> Iterator[Entry]:
+    entries = entries_of(*found) if isinstance(found, _Data) else found
+    return entries if _is_large(found) else refuse_duplicates(entries)
+
+
+def _all_of(found: _Found, to_train_on: bool = False) -> Sequence[Task]:
+    """To train on, without those that say of themselves that they are held out."""
+    if _is_large(found):
+        rows = Rows(*found)
+        return rows.where(~rows.marked("held_out")) if to_train_on else rows
+    return to_task_set(
+        replace(each, split=each.split if to_train_on and each.split else "train")
+        if isinstance(each, Loaded)
+        else each
+        for each in _entries(found)
+    ).train
+
+
+def _find_both(
+    spec: str, more: Mapping[str, object], judging: Judging
+) -> tuple[_Found | None, _Found | None]:
+    """What is trained on, and what is named as held out."""
+    parted = None if os.path.exists(_path(spec)) else _WITH_OPTIONS.fullmatch(spec)
+    location, text = parted.groups("") if parted else (spec, "")
+    options = to_options({**parse_options(text, location), **more}, location)
+    found, name = _find(location, options, judging), options.held_out
+    splits = found if isinstance(found, dict) else {}
+    chosen = options.split or ("train" if "train" in splits or not splits else next(iter(splits)))
+    main = _Data(files.pick(found, chosen, location), options) if isinstance(found, dict) else found
+    name = name or next((n for n in ("test", "validation") if n in splits and n != chosen), "")
+    if not name:
+        return main, None
+    if name in (_ALL, chosen):
+        return None, main
+    if name in splits:
+        return main, _Data(splits[name], options)
+    beside = _path(location).parent / name
+    name = name if os.path.exists(_path(name)) or not beside.exists() else str(beside)
+    if len(splits) > 1 and not os.path.exists(_path(name)):
+        files.pick(splits, name, location)
+    other = _find(name, replace(options, subset="", split="", revision=""), judging)
+    if isinstance(other, dict):
+        return main, _Data(
+            other.get("test") or [p for each in other.values() for p in each], options
+        )
+    return main, other
+
+
+def _find(
+    location: str, options: Options, judging: Judging
+) -> dict[str, list[Part]] | Iterator[Entry]:
+    """The splits of a data set, or the tasks of a source that says itself how they are graded."""
+    path, of_data = _path(location), [name for name in options.given() if name != "held_out"]
+    if not (location.startswith(files.HUB) or (location and os.path.exists(path))):
+        raise InputError(f"{location or 'tasks'}: no such file or folder; {_hint(path)}")
+    if (entries := _read_tasks(path, options, judging)) is not None:
+        if of_data:
+            raise InputError(f"{location}: its tasks say how they are graded; drop {of_data[0]}")
+        return entries
+    if path.is_file() and not files.is_data_file(path):
+        raise InputError(f"{location}: not a source of tasks; give {_FORMS}")
+    if not (splits := files.find_splits(location, options)):
+        raise InputError(
+            f"{location}: holds no data files, no data_entry.json of ClawGym's, and no Harbor, "
+            "PinchBench or JobBench task"
+        )
+    return splits
+
+
+def _read_tasks(path: Path, options: Options, judging: Judging) -> Iterator[Entry] | None:
+    if os.path.isdir(path):
+        from whiffletree.rollout.tasks.harbor import is_harbor, read_harbor  # which imports Docker
+
+        if is_harbor(path):
+            return read_harbor(path)
+        if is_pinchbench(path):
+            return read_pinchbench(path, judging)
+        if is_jobbench(path):
+            return read_jobbench(path, judging)
+        if is_clawgym(path):
+            return read_clawgym(path)
+        inside = sorted(filter(files.is_data_file, path.glob("[!.]*")))
+        if inside and all(_is_ours(each, options) for each in inside):
+            return itertools.chain.from_iterable(read_json_lines(e, judging) for e in inside)
+    elif os.path.isfile(path):
         if path.suffix.lower() == ".md":
             return read_pinchbench(path, judging)
-        if path.suffix.lower() not in (".jsonl", ".ndjson"):
-            raise InputError(f"{spec}: not a source of tasks; give {_FORMS}")
-        return refuse_duplicates(read_json_lines(path, judging))
+        if _is_ours(path, options):
+            return read_json_lines(path, judging)
+    return None
+
+
+def _is_ours(path: Path, options: Options) -> bool:
+    """Whether it is JSON Lines in which each task says how it is graded."""
+    if path.suffix.lower() not in (".jsonl", ".ndjson"):
+        return False
+    sample = sample_of(Part(path), options)
+    if {"id", "prompt"} <= set(sample) and isinstance(sample["prompt"], str):
+        if set(_OUR_KEYS) & set(sample):
+            return True
+        known = {*COLUMNS["answer"], *COLUMNS["tests"]} & set(map(column_name, sample))
+        slipped = any(difflib.get_close_matches(key, _OUR_KEYS, cutoff=0.8) for key in sample)
+        return not known and set(options.given()) <= {"held_out"} and (slipped or len(sample) == 2)
+    return not sample or bool({"expected_files", "verify"} & set(sample))
+
+
+def _hint(path: Path) -> str:
     neighbours = glob.glob(os.path.join(glob.escape(str(path.parent)), "*"))
     names = {os.path.basename(found): os.path.normpath(found) for found in neighbours}
     close = find_close(path.name.partition(":")[0], [*names, "builtin"])
-    hint = f"did you mean {names.get(close, close)!r}?" if close else f"give {_FORMS}"
-    raise InputError(f"{spec or 'tasks'}: no such file or folder; {hint}")
+    return f"did you mean {names.get(close, close)!r}?" if close else f"give {_FORMS}"
 
 
-def _read_folder(path: Path, judging: Judging) -> Iterator[Entry]:
-    from whiffletree.rollout.tasks.harbor import is_harbor, read_harbor  # which imports Docker
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
 
-    if is_harbor(path):
-        return read_harbor(path)
-    if is_pinchbench(path):
-        return read_pinchbench(path, judging)
-    if is_jobbench(path):
-        return read_jobbench(path, judging)
-    return read_clawgym(path)
+
+def _is_mix(spec: str) -> bool:
+    return spec.lower().endswith(".toml") and os.path.isfile(_path(spec))
 
 
 def _is_builtin(spec: str) -> bool:
@@ -87,6 +241,6 @@ def _is_builtin(spec: str) -> bool:
 
 
 def _is_function(spec: str) -> bool:
-    if tables.SPEC.fullmatch(spec):
+    if _WITH_OPTIONS.fullmatch(spec) or spec.startswith(files.HUB):
         return False
     return bool(re.fullmatch(r"(.+\.py|\w[\w.]*):\w+", spec)) and not os.path.exists(spec)

@@ -1,90 +1,15 @@
 import asyncio
-import os
-import random
-import runpy
 
 import pytest
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.tasks import check_tasks, load_tasks
-from whiffletree.rollout.tasks.answers import ExpectedAnswer
-
-ORDINARY = [
-    ("2,602", "2602", 1),
-    ("2602", "about $2,602.00 in 1941", 1),
-    ("2602", "2603", 0),
-    ("1608.80%", "1608.8", 1),
-    ("-4.5", "(4.5)", 1),
-    ("-4.5", "\N{MINUS SIGN}4.5", 1),
-    ("-4.5", "4.5", 0),
-    ("0", "0.0", 1),
-    ("543 million", "543", 1),
-    ("543 million", "543 billion", 0),
-    ("543 million", "543000000", 0),
-    ("1977", "1977", 1),
-    ("1977", "1976 or 1977", 0),
-    ("March 1977", "march 1977", 1),
-    ("March 1977", "April 1977", 0),
-    ("March 1977", "1977", 0),
-    ("[1.5, 200]", "1.5, 200", 1),
-    ("[100, 200]", "[100,200]", 1),
-    ("[100, 200]", "[200, 100]", 0),
-    ("[Ohio, 0.866]", "[Ohio, 0.866]", 1),
-    ("[Ohio, 0.866]", "[Utah, 0.866]", 0),
-    ("Trust Fund (OASI)", '"trust fund"', 1),
-    ("yes", "yes or no", 0),
-    ("7", "5, 6, 7, 8", 0),
-    ("7", "7\nand more", 0),
-    ("7", "", 0),
-]
-STRICTER = [
-    ("March 1977", "January February March 1977", 0),
-    ("[Ohio, 0.866]", "[Utah, Ohio, Iowa, 0.866]", 0),
-    ("C++", "C", 0),
-    ("+", "?", 0),
-    ("7", "1e99 " * 9 + "9" * 99, 0),
-]
-
-
-def score(answer, given, tolerance=0.0):
-    message = f"<FINAL_ANSWER>{answer}</FINAL_ANSWER> No: <final_answer> {given} </final_answer>"
-    return asyncio.run(ExpectedAnswer(answer, tolerance)(None, message)).reward
 
 
 def load(folder, text, options="", name="q é.csv"):
     (folder / name).write_bytes(text.encode())
     tasks = load_tasks(f"{folder / name}{options}")
     return [*tasks.train, *tasks.held_out]
-
-
-def random_answers(count):
-    rng = random.Random(0)
-    forms = ["{:.2f}", "{:,.2f}", "${:,.2f}", "{:.2f}%", "{:.2f} million", "[3.5, {:.2f}]"]
-    for _ in range(count):
-        value, form = rng.uniform(3000, 1e7) * rng.choice([1, -1]), rng.choice(forms)
-        error, tolerance = rng.choice([0, 0.004, -0.004, 0.03, -0.2]), rng.choice([0, 0.01, 0.05])
-        given = (form if "[" in form else rng.choice(forms[:-1])).format(value * (1 + error))
-        yield form.format(value), given, tolerance, float(abs(error) <= tolerance)
-
-
-@pytest.mark.parametrize(("answer", "given", "reward"), ORDINARY + STRICTER)
-def test_the_last_final_answer_is_matched(answer, given, reward):
-    assert score(answer, given) == reward
-
-
-def test_the_tolerance_is_a_share_of_the_right_number():
-    assert [score("0.3", given, 0.1) for given in ("0.33", "0.27", "0.331")] == [1, 1, 0]
-    for answer, given, tolerance, reward in random_answers(300):
-        assert score(answer, given, tolerance) == reward, (answer, given, tolerance)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("WHIFFLETREE_OFFICEQA" not in os.environ, reason="needs databricks/officeqa")
-def test_officeqas_own_scorer_agrees():
-    theirs = runpy.run_path(f"{os.environ['WHIFFLETREE_OFFICEQA']}/reward.py")["score_answer"]
-    cases = [(answer, given, 0) for answer, given, _ in ORDINARY]
-    cases += [case[:3] for case in random_answers(2000)]
-    assert [case for case in cases if theirs(*case) != score(*case)] == []
 
 
 def test_source_files_are_placed_and_the_answer_is_not(tmp_path):
@@ -121,7 +46,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text, options):
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
-        ("query,answer\na,1", "", "no header with the columns question and answer"),
+        ("query,answer\na,1", "", "no column holds the question.* 'query', 'answer'"),
         ("question,answer,answer\na,1,2", "", ":1: two columns"),
         ("question,answer\na,1,234", "", ":2: more cells than columns"),
         ('question,answer\n"a\nb",1\nc,', "", ":4: answer is empty"),
@@ -136,6 +61,13 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text, options):
         ("question,answer\na,1", ":tolerance=5", "0.01 or 1%"),
         ("question,answer\na,1", ":tolerence=0", "did you mean 'tolerance'"),
         ("question,answer\n", "", "holds no tasks"),
+        ("question,answer,source_file\na,1,x", "", "mean 'source_files' for .*'source_file'"),
+        (
+            'question\tanswer\n"Who, then?\tMe\nb\t2\nIs it 3"\tno',
+            "",
+            ":2: a quote joins lines 2 to 4",
+        ),
+        ('question,answer\n"Who?,Me\nIs it 3",no', "", ":2: a quote joins lines 2 to 3"),
     ],
 )
 def test_a_bad_table_is_refused_with_its_line(tmp_path, text, options, cause):

@@ -2,13 +2,11 @@
 
 import random
 import re
-from collections.abc import Sequence
-from typing import overload
 
 import msgspec
 
 from whiffletree.proxy.errors import InputError, suggest
-from whiffletree.rollout.task import Task, TaskSet
+from whiffletree.rollout.task import OnDemand, Task, TaskSet
 from whiffletree.rollout.tasks.builtin import data_work, file_work, text_work
 from whiffletree.rollout.tasks.builtin.follow_ups import with_follow_ups
 from whiffletree.rollout.tasks.builtin.scene import WORDS, Scene
@@ -30,7 +28,7 @@ class Selection(msgspec.Struct, frozen=True):
         return len(self.families) * len(self.tiers)
 
 
-class GeneratedTasks(Sequence[Task]):
+class GeneratedTasks(OnDemand):
     """Families take turns and tiers rotate under them, so that any prefix is balanced."""
 
     def __init__(self, selection: Selection, split: Split) -> None:
@@ -40,16 +38,9 @@ class GeneratedTasks(Sequence[Task]):
     def __len__(self) -> int:
         return self._selection.kinds * _TASKS_PER_KIND[self._split]
 
-    @overload
-    def __getitem__(self, index: int) -> Task: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Task]: ...
-    def __getitem__(self, index: int | slice) -> Task | list[Task]:
-        positions = range(len(self))
-        if isinstance(index, slice):
-            return [self[position] for position in positions[index]]
+    def make(self, index: int) -> Task:
         families, tiers = self._selection.families, self._selection.tiers
-        turn, family = divmod(positions[index], len(families))
+        turn, family = divmod(index, len(families))
         tier = tiers[(turn + family) % len(tiers)]
         number = turn // len(tiers)
         return _make_task(families[family], tier, self._selection.seed, self._split, number)

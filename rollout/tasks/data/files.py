@@ -1,0 +1,158 @@
+"""Finds a data set's files and splits, and reads their rows one at a time."""
+
+import codecs
+import contextlib
+import gzip
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from whiffletree.proxy.errors import InputError, describe, suggest
+from whiffletree.rollout.tasks.data.layouts import Row
+from whiffletree.rollout.tasks.data.options import Options
+from whiffletree.rollout.tasks.data.tables import read_table
+from whiffletree.rollout.tasks.entries import MAX_BYTES, read_text
+
+HUB = "hf:"
+SUFFIX = r"\.(?:[ct]sv|parquet|json|(?:jsonl|ndjson)(?:\.gz)?)"
+_SPLIT_IN_A_NAME = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
+_NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_BATCH = 1024
+
+
+class Part(NamedTuple):
+    """A file, or a split of a hub data set."""
+
+    path: Path
+    dataset: Any = None
+
+    @property
+    def is_table(self) -> bool:
+        return self.dataset is None and self.path.suffix.lower() in (".csv", ".tsv")
+
+    def place(self, number: int) -> str:
+        by_line = self.dataset is None and self.path.suffix.lower() not in (".json", ".parquet")
+        return f"{self.path}:{number}" if by_line else f"{self.path}, row {number}"
+
+    def rows(self, options: Options) -> Iterator[tuple[int, Row | InputError]]:
+        """Each with its number. One that cannot be read is given as the cause."""
+        suffix = self.path.suffix.lower()
+        if self.dataset is not None:
+            return _numbered(self.dataset.with_format("arrow").iter(_BATCH))
+        if self.is_table:
+            return read_table(self.path, options)
+        return {".parquet": _parquet, ".json": _json}.get(suffix, _json_lines)(self.path)
+
+
+def is_data_file(path: Path) -> bool:
+    return bool(re.search(f"{SUFFIX}$", path.name, re.IGNORECASE)) and path.name not in _NOT_DATA
+
+
+def find_splits(location: str, options: Options) -> dict[str, list[Part]]:
+    if location.startswith(HUB):
+        with _datasets(location) as datasets:
+            name, subset = location.removeprefix(HUB), options.subset or None
+            splits = datasets.load_dataset(name, subset, revision=options.revision or None)
+        return {str(key): [Part(Path(f"{location}[{key}]"), each)] for key, each in splits.items()}
+    if options.revision:
+        raise InputError(
+            f"{location}: only a hub data set, named as {HUB}OWNER/NAME, has revisions"
+        )
+    path = Path(os.path.expanduser(location))
+    card = path / "README.md"
+    if card.is_file() and re.search(r"\A---\n(.*\n)*?configs:", read_text(card)):
+        with _datasets(location) as datasets:
+            listed = datasets.load_dataset_builder(str(path.resolve()), options.subset or None)
+        return {str(k): [Part(Path(f)) for f in v] for k, v in listed.config.data_files.items()}
+    if options.subset and not (path := path / options.subset).is_dir():
+        raise InputError(f"{location}: no subset {options.subset!r}, in a README.md or as a folder")
+    if not path.is_dir():
+        return {"train": [Part(path)]}
+    found: dict[str, list[Part]] = {}
+    for file in sorted(path.rglob("*")):
+        inner = file.relative_to(path)
+        if is_data_file(file) and file.is_file() and not re.search(r"(^|/)(\.|__)", str(inner)):
+            *_, word = "train", *_SPLIT_IN_A_NAME.findall(str(inner).lower())
+            split = word if word in ("train", "test") else "validation"
+            found.setdefault(split, []).append(Part(file))
+    return found
+
+
+def pick(splits: Mapping[str, list[Part]], name: str, location: str) -> list[Part]:
+    if name not in splits:
+        raise InputError(f"{location}: no split {name!r}{suggest(name, splits)}")
+    return splits[name]
+
+
+@contextlib.contextmanager
+def _datasets(location: str) -> Iterator[Any]:
+    try:
+        import datasets
+
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report each local load.
+        yield datasets
+    except Exception as error:
+        raise InputError(f"{location}: {describe(error)}") from error
+
+
+def _numbered(batches: Iterator[Any]) -> Iterator[tuple[int, Row]]:
+    return enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def _parquet(path: Path) -> Iterator[tuple[int, Row | InputError]]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield from _numbered(file.iter_batches(_BATCH, use_threads=False))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"{path}: not a whole Parquet file ({describe(error)})") from None
+
+
+def _json(path: Path) -> Iterator[tuple[int, Row | InputError]]:
+    """A list of rows, alone or under one key; or columns; or JSON Lines under this name."""
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
+        yield from _json_lines(path)
+        return
+    if isinstance(value, dict):
+        lists = [each for each in value.values() if each and isinstance(each, list)]
+        records = [each for each in lists if isinstance(each[0], dict)]
+        if len(lists) == len(value) > 1 and len(set(map(len, lists))) == 1 and lists != records:
+            value = [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
+        elif len(records) == 1 and "role" not in records[0][0]:
+            value = records[0]
+    for number, row in enumerate(value if isinstance(value, list) else [value], 1):
+        yield number, row if isinstance(row, dict) else InputError("a row must be a JSON object")
+
+
+def _json_lines(path: Path) -> Iterator[tuple[int, Row | InputError]]:
+    """Not through Arrow, which guesses one type for a column and names no line."""
+    try:
+        file: IO[bytes] | gzip.GzipFile
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES), b""), 1):
+                if len(line) == MAX_BYTES:
+                    raise InputError(f"{path}:{number}: longer than {MAX_BYTES >> 20} MiB")
+                if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                    yield number, _decoded(line)
+    except (OSError, EOFError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _decoded(line: bytes) -> Row | InputError:
+    try:
+        row = json.loads(line.decode())
+    except UnicodeDecodeError:
+        return InputError("not UTF-8; save the file as UTF-8")
+    except (ValueError, RecursionError) as error:
+        return InputError(
+            f"{getattr(error, 'msg', error)}; each line must be one whole JSON object"
+        )
+    return row if isinstance(row, dict) else InputError("each line must be one whole JSON object")

@@ -1,0 +1,296 @@
+"""Tells from a data set's columns how its rows become tasks."""
+
+import ast
+import difflib
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from whiffletree.proxy.chat import Message
+from whiffletree.proxy.errors import InputError, find_close, suggest
+from whiffletree.rollout.task import Task, Verifier
+from whiffletree.rollout.tasks.data import cells
+from whiffletree.rollout.tasks.data.options import Options, read_tolerance
+from whiffletree.rollout.tasks.entries import (
+    FilesOnDisk,
+    find_file,
+    refuse_bad_paths,
+    refuse_oversize,
+)
+from whiffletree.rollout.tasks.graders.answers import ExpectedAnswer, Rule
+from whiffletree.rollout.tasks.graders.code_tests import ASK_FOR_CODE, CodeTests
+from whiffletree.rollout.tasks.graders.final_answer import ASK_FOR_BOX, ASK_FOR_TAG, names_a_form
+from whiffletree.rollout.tasks.graders.user_reward import UserReward, load_reward
+
+type Row = dict[str, Any]
+
+COLUMNS = {
+    "question": ("question", "problem", "prompt", "messages"),
+    "answer": (
+        *("answer", "answers", "reward_model", "ground_truth", "final_answer", "expected_answer"),
+        *("golden_answers", "answerkey", "solution"),
+    ),
+    "choices": ("choices", "options"),
+    "context": ("context", "contexts", "passage"),
+    "tests": ("test_list", "tests", "test", "test_cases", "input_output"),
+    "id": ("uid", "id", "task_id", "unique_id", "_id"),
+    "source_files": ("source_files",),
+    "split": ("split",),
+    "tolerance": ("tolerance",),
+}
+"""For each part of a task, the columns that may hold it. The first that is there is taken."""
+_NAMED_BY_OPTIONS = ("question", "answer", "choices", "context", "tests", "id")
+_GRADERS = ("math", "text", "officeqa", "choice", "code")
+_RULES: dict[str, Rule] = {"math": "math", "text": "text", "officeqa": "officeqa"}
+_NO_SLIPS = {"content", "contest", *(name for names in COLUMNS.values() for name in names)}
+_FIELD = re.compile(r"\{([^\W\d][\w. -]*)\}")
+
+
+def column_name(text: str) -> str:
+    return re.sub(r"[\s-]+", "_", text.strip().lower())
+
+
+class Layout:
+    def __init__(self, sample: Row, options: Options, path: Path, is_table: bool = False) -> None:
+        """`sample` has a value of each column."""
+        self._options, self._is_table = options, is_table
+        self._folder = Path(os.path.expanduser(options.files)) if options.files else path.parent
+        ignored = {column_name(each) for each in options.ignore.split("+")}
+        self._found = {column_name(key): key for key in sample if column_name(key) not in ignored}
+        self._listed = f"the columns are {', '.join(map(repr, list(sample)[:40]))}"
+        try:
+            self.columns = self._choose_columns(sample)
+            self.grader = self._choose_grader()
+            self._refuse_gaps(sample)
+        except InputError as error:
+            raise InputError(f"{path}: {error}; {self._listed}") from None
+        self._function = load_reward(self.grader) if ":" in self.grader else None
+
+    def __str__(self) -> str:
+        parts = [part for part in ("question", "context", "choices") if self.columns[part]]
+        shown = "the template" if self._options.template else ", ".join(map(self._name, parts))
+        if self._function:
+            return f"showing {shown}, graded by {self.grader}"
+        grader = "math, or text where it is words" if self.grader == "auto" else self.grader
+        column = self._name("tests" if self.grader == "code" else "answer")
+        return f"showing {shown}, graded against {column} as {grader}"
+
+    def cell(self, row: Row, part: str) -> Any:
+        return _at(row, column) if (column := self.columns[part]) else None
+
+    def task(self, row: Row) -> Task:
+        """Its id is empty if the row has none."""
+        chat, files = self._chat(row), self._files(row)
+        verifier, closing = self._verifier(row, chat[-1].content)
+        asked = [chat[-1].content]
+        if not self._options.template:
+            asked.insert(0, cells.read_context(self.cell(row, "context")))
+            asked.append(cells.list_choices(self.cell(row, "choices")))
+        if not self._is_table and any(_asks(verifier, each.content) for each in chat):
+            closing = ""
+        sources = f"Use these files in the working folder: {', '.join(files)}.\n" if files else ""
+        said = "\n\n".join(filter(None, [*asked, sources + closing]))
+        chat[-1] = Message("user", said)
+        if self._options.system:
+            chat = [
+                Message("system", self._options.system),
+                *(m for m in chat if m.role != "system"),
+            ]
+        return Task(
+            cells.as_text(self.cell(row, "id")),
+            _as_one_prompt(chat),
+            verifier,
+            files,
+            needs_processes=self.grader == "code",
+            messages=tuple(chat) if len(chat) > 1 else (),
+        )
+
+    def _name(self, part: str) -> str:
+        return repr(self.columns[part])
+
+    def _choose_columns(self, sample: Row) -> dict[str, str]:
+        columns = {}
+        for part, usual in COLUMNS.items():
+            named = getattr(self._options, part) if part in _NAMED_BY_OPTIONS else ""
+            columns[part] = next((self._found[name] for name in usual if name in self._found), "")
+            if named:
+                columns[part] = self._column(named, sample)
+        if not self._options.choices and not isinstance(
+            sample.get(columns["choices"]), list | dict
+        ):
+            columns["choices"] = self._found.get("choices", "")  # Other `options` may be settings.
+        if not self._options.question:
+            # Where a chat was made of the question, the chat is what its makers train on.
+            if isinstance(sample.get(chat := self._found.get("prompt", "")), list):
+                columns["question"] = chat
+            elif not columns["question"] and columns["tests"]:  # MBPP
+                columns["question"] = self._found.get("text", "")
+        return columns
+
+    def _column(self, name: str, sample: Row) -> str:
+        column = self._found.get(column_name(name), name)
+        if column not in sample and _at(sample, column) is None:
+            raise InputError(f"there is no column {name!r}{_guess(name, sample)}")
+        return column
+
+    def _choose_grader(self) -> str:
+        named, columns = self._options.grader, self.columns
+        if named and named not in _GRADERS and ":" not in named:
+            raise InputError(
+                f"no grader {named!r}{suggest(named, [*_GRADERS, 'FILE.py:FUNCTION'])}"
+            )
+        if named:
+            return named
+        answer = column_name(columns["answer"])
+        if columns["tests"] and (self._options.tests or answer in ("", "solution")):
+            return "code"
+        if columns["choices"]:
+            return "choice"
+        if {"source_docs", "source_files"} <= set(self._found):
+            return "officeqa"
+        is_maths = "problem" in self._found or answer in ("reward_model", "solution")
+        return "math" if is_maths else "auto"
+
+    def _refuse_gaps(self, sample: Row) -> None:
+        needed = [] if self._options.template else ["question"]
+        if ":" not in self.grader:
+            needed += {"code": ["tests"], "choice": ["choices", "answer"]}.get(
+                self.grader, ["answer"]
+            )
+        for part in needed:
+            if not self.columns[part]:
+                raise InputError(
+                    f"no column holds the {part}{_guess(part, self._found.values())}; "
+                    f"name it with the option {part}=COLUMN, after a colon"
+                )
+        fields = _FIELD.findall(self._options.template)
+        unused = (
+            set(self._found) - _NO_SLIPS - set(map(column_name, [*self.columns.values(), *fields]))
+        )
+        for part in ("answer", "choices", "context", "source_files", "split", "tolerance"):
+            alike = [name for name in unused if abs(len(name) - len(part)) < 2]
+            slips = difflib.get_close_matches(part, alike, 1, 0.8)
+            if (
+                slips
+                and part not in self._found
+                and column_name(self.columns[part]) in ("", "solution")
+            ):
+                raise InputError(
+                    f"did you mean {part!r} for the column {self._found[slips[0]]!r}? Rename it, "
+                    f"or add the option ignore={slips[0]}"
+                )
+        for field in fields:
+            if len(field) > 2 and f"{{{{{field}}}}}" not in self._options.template:
+                self._column(field, sample)
+        if self._options.template and not any(self._value(sample, f) is not None for f in fields):
+            raise InputError("the template names no column, as {COLUMN}")
+
+    def _value(self, row: Row, field: str) -> str | None:
+        column = self._found.get(column_name(field), field)
+        if column not in self._found.values() and _at(row, column) is None:
+            return None
+        read = cells.list_choices if column == self.columns["choices"] else cells.read_context
+        return read(_at(row, column))
+
+    def _chat(self, row: Row) -> list[Message]:
+        question = self.cell(row, "question")
+        if template := self._options.template:
+
+            def fill(found: re.Match[str]) -> str:
+                value = self._value(row, found[2]) if found[2] else found[1]
+                return found[0] if value is None else value
+
+            question = re.sub(rf"\{{(\{{[^{{}}]*\}})\}}|{_FIELD.pattern}", fill, template)
+        chat = (
+            cells.read_chat(question)
+            if isinstance(question, list)
+            else [Message("user", cells.as_text(question))]
+        )
+        if not chat or not chat[-1].content.strip():
+            raise InputError("question is empty")
+        return chat
+
+    def _files(self, row: Row) -> FilesOnDisk | dict[str, bytes]:
+        if not (listed := self.cell(row, "source_files")):
+            return {}
+        listed = listed if isinstance(listed, list) else re.split(r"[;\n]", cells.as_text(listed))
+        names = list(dict.fromkeys(filter(None, map(cells.as_text, listed))))
+        refuse_bad_paths(names, "source_files")
+        try:
+            paths = {
+                str(PurePosixPath(n)): find_file(self._folder, n, "source_files") for n in names
+            }
+        except InputError as error:
+            raise InputError(f"{error}; the option files=FOLDER says where they are") from None
+        refuse_oversize(self._folder, sum(path.stat().st_size for path in paths.values()))
+        return FilesOnDisk(paths)
+
+    def _verifier(self, row: Row, question: str) -> tuple[Verifier, str]:
+        """With the sentence that says what it reads."""
+        if self._function:
+            return UserReward(self._function, row), ""
+        if self.grader == "code":
+            return _code_tests(row, self.cell(row, "tests"), question)
+        answer, ask = self.cell(row, "answer"), ASK_FOR_TAG if self._is_table else ASK_FOR_BOX
+        if self.grader == "choice" and not isinstance(self.cell(row, "choices") or "", str):
+            answer = answer.get("ground_truth") if isinstance(answer, dict) else answer
+            choice = cells.read_choices(self.cell(row, "choices"), answer)
+            return choice, f"The answer is the label of one choice. {ask}"
+        if not (answers := cells.read_answers(answer)):
+            raise InputError("answer is empty")
+        own = cells.as_text(self.cell(row, "tolerance"))
+        tolerance = read_tolerance(own) if own else self._options.tolerance
+        rule = _RULES.get(self.grader, "auto")
+        return ExpectedAnswer(answers[0], tolerance, tuple(answers[1:]), rule), ask
+
+
+def _at(row: Row, column: str) -> Any:
+    """A dot leads into a record, as in `extra_info.answer`."""
+    if column in row:
+        return row[column]
+    value: Any = row
+    for key in column.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _guess(name: str, columns: Collection[str]) -> str:
+    return f" (is it {close!r}?)" if (close := find_close(name, columns)) else ""
+
+
+def _asks(verifier: Verifier, prompt: str) -> bool:
+    """Whether the prompt itself says what the grader reads."""
+    return isinstance(verifier, ExpectedAnswer) and names_a_form(prompt)
+
+
+def _as_one_prompt(chat: list[Message]) -> str:
+    """For harnesses that have a system prompt of their own."""
+    turns = any(each.role == "assistant" for each in chat)
+    return "\n\n".join(f"{m.role.title()}: {m.content}" if turns else m.content for m in chat)
+
+
+def _code_tests(row: Row, value: Any, question: str) -> tuple[CodeTests, str]:
+    tests, cases = cells.read_tests(value)
+    if cases:
+        return CodeTests(cases=cases), f"Read standard input and print the result. {ASK_FOR_CODE}"
+    entry_point = cells.as_text(row.get("entry_point"))
+    setup = [*(row.get("test_imports") or ()), cells.as_text(row.get("test_setup_code"))]
+    first = tests.strip().partition("\n")[0]
+    stub = question if entry_point and _is_python(question) else ""
+    if not _is_python(tests := "\n".join(filter(None, [*setup, tests]))):
+        raise InputError("the tests are not valid Python")
+    hint = ""
+    if entry_point and entry_point not in question:
+        hint = f"Name the function {entry_point}. "
+    elif not entry_point and isinstance(cells.unpacked(value), list):  # Only a test gives the name.
+        hint = f"It must pass tests such as:\n{first}\n\n"
+    return CodeTests(tests, (), stub, entry_point), hint + ASK_FOR_CODE
+
+
+def _is_python(text: str) -> bool:
+    try:
+        return bool(ast.parse(text).body)
+    except (SyntaxError, ValueError):
+        return False

@@ -1,0 +1,1 @@
+"""Graders of a reply, for tasks that come as rows of data."""

@@ -1,0 +1,63 @@
+"""Finds the final answer in a reply, or in a worked solution."""
+
+import re
+
+ASK_FOR_TAG = "End with the answer alone, on one line, as <FINAL_ANSWER>answer</FINAL_ANSWER>."
+ASK_FOR_BOX = "Put your final answer, alone, in \\boxed{}."
+LONGEST_ANSWER = 250
+
+_TAGGED = re.compile(r"<FINAL_ANSWER>((?:(?!<FINAL_ANSWER>).)*?)</FINAL_ANSWER>", re.I | re.DOTALL)
+_BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox) *\{)|\\.|[{}]", re.DOTALL)
+_BETWEEN_BOXES = re.compile(r"(?:\\text|\\q?quad|\b(or|and)\b|[\s$,;{}()\[\]\\])*", re.I)
+_HASHES = re.compile(r"####(?!#)[ \t]*(\S.*)")
+_LABELLED = re.compile(r"[*#\s]*(?:the )?(?:final )?answer\b(?: is\b:?|\**:)\**\s*(\S.*)", re.I)
+_FORM = re.compile(r"\\boxed|####|<FINAL_ANSWER>|\bAnswer: *\$?Answer", re.I)
+
+
+def names_a_form(prompt: str) -> bool:
+    """Whether it asks for the answer in a form that is read here."""
+    return bool(_FORM.search(prompt))
+
+
+def final_answer(reply: str) -> str | None:
+    """None unless it is one short line. A reply that marks no answer is taken whole."""
+    marked = marked_answer(reply)
+    if marked is None:
+        labelled = _LABELLED.fullmatch(reply.strip().rpartition("\n")[2][: 2 * LONGEST_ANSWER])
+        marked = labelled[1] if labelled else reply.strip()
+    return marked if len(marked) <= LONGEST_ANSWER and len(marked.splitlines()) == 1 else None
+
+
+def marked_answer(text: str, depth: int = 3) -> str | None:
+    """What the last mark holds, of our tag, a box and `####`."""
+    found = [(each.end(), each[1]) for each in _TAGGED.finditer(text)] + _boxes(text)
+    if "####" in text:
+        *_, hashes = None, *_HASHES.finditer(text)
+        # Further up, beside another mark, it is a heading.
+        if hashes and (not found or not text[hashes.end() :].strip()):
+            found.append((hashes.end(), hashes[1]))
+    if not found:
+        return None
+    answer = max(found, key=lambda each: each[0])[1].strip()
+    inner = marked_answer(answer, depth - 1) if depth else None
+    return answer if inner is None else inner
+
+
+def _boxes(text: str) -> list[tuple[int, str]]:
+    """Where each ends, and what it holds. Boxes side by side are one answer of several parts."""
+    boxes: list[tuple[int, str]] = []
+    depth, opened = 0, None
+    for token in _BOX_OR_BRACE.finditer(text) if "box" in text else ():
+        if token[1]:
+            depth, opened = 1, token
+        elif opened and token[0] in ("{", "}"):
+            depth += 1 if token[0] == "{" else -1
+            if not depth:
+                held = " ".join(text[opened.end() : token.start()].split())
+                gap = text[boxes[-1][0] : opened.start()] if boxes else "\n"
+                if "\n" not in gap and _BETWEEN_BOXES.fullmatch(gap) and held != boxes[-1][1]:
+                    joint = " or " if "or" in gap.lower() else ", "
+                    held = boxes.pop()[1][: LONGEST_ANSWER + 1] + joint + held
+                boxes.append((token.end(), held))
+                opened = None
+    return boxes
