@@ -26,7 +26,7 @@ type ExportForm = Literal["merged", "adapter"]
 MAY_ALWAYS_CHANGE = (
     *("run_dir", "mesh", "cache_tokens", "concurrency", "cli_concurrency", "ray_address"),
     *("max_failed_share", "judge_url", "judge_concurrency", "judge_seconds"),
-    *("keep_files", "keep_file_bytes"),
+    *("keep_files", "keep_file_bytes", "built_images"),
     *Servers.__struct_fields__,
 )
 """When a run is resumed: these say where it runs, not what it does."""

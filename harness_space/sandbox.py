@@ -26,6 +26,16 @@ class Limits(msgspec.Struct, frozen=True):
     keep_processes: Annotated[
         bool, Meta(description="In Docker, grade with the agent's processes alive. Unsafe.")
     ] = False
+    keep_programs: Annotated[
+        bool, Meta(description="In Docker, grade with the shell and Python as the agent left them.")
+    ] = False
+    container_disk_bytes: Annotated[
+        int,
+        Meta(ge=1, description="All that may be written in a task's own image, unless it says."),
+    ] = 10 * 2**30
+    built_images: Annotated[
+        int, Meta(ge=1, description="How many images built from tasks' Dockerfiles are kept.")
+    ] = 256
     container_seconds: Annotated[
         int, Meta(ge=1, description="Age at which a container expires.")
     ] = 6 * 3600

@@ -21,7 +21,7 @@ _IMAGE_PACKAGES = ["bash", "coreutils", "dash", "findutils", "grep", "sed", "lib
 _CONTAINERD = """version = 2
 disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
 """
-_NO_NETWORKING = ["--bridge=none", "--iptables=false", "--ip6tables=false", "--ip-forward=false"]
+_NO_FORWARDING = ["--iptables=false", "--ip6tables=false", "--ip-forward=false"]
 _SETTINGS = {
     "etc/passwd": b"root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/tmp:/bin/sh\n",
     "etc/group": b"root:x:0:\nnogroup:x:65534:\n",
@@ -83,7 +83,7 @@ def _start(stack):
     address = f"unix://{root}/d.sock"
     containerd = ["containerd", "-c", root / "c.toml", "-a", root / "c.sock"]
     containerd += ["--root", root / "croot", "--state", root / "cstate"]
-    dockerd = ["dockerd", "-H", address, "--config-file", root / "d.json", *_NO_NETWORKING]
+    dockerd = ["dockerd", "-H", address, "--config-file", root / "d.json", *_NO_FORWARDING]
     dockerd += ["--containerd", root / "c.sock", "--data-root", root / "data", "--ip-masq=false"]
     dockerd += ["--exec-root", root / "exec", "--pidfile", root / "d.pid"]
     dockerd += [f"--cgroup-parent=/{root.name}", "--shutdown-timeout=1"]

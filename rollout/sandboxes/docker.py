@@ -1,20 +1,18 @@
 """A container for each episode, from the task's image or a default one."""
 
 import asyncio
+import functools
 import posixpath
 import shlex
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
-
-from docker.types import LogConfig, Mount, Ulimit
 
 from whiffletree.harness_space.sandbox import FileError, Limits, Outcome
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import Visit
-from whiffletree.rollout.sandboxes import boundary
+from whiffletree.rollout.sandboxes import boundary, docker_limits
 from whiffletree.rollout.sandboxes.container import Container
 from whiffletree.rollout.sandboxes.docker_container import (
     GREETING,
@@ -35,17 +33,15 @@ from whiffletree.rollout.sandboxes.docker_engine import (
     to_the_end,
 )
 from whiffletree.rollout.sandboxes.docker_images import find_image
+from whiffletree.rollout.sandboxes.docker_programs import LISTING, Programs, programs_of
 from whiffletree.rollout.sandboxes.listing import visit_archive
 
 _ROOT = "0"
 _AGENT = 1000
-_OWN_PROCESSES = 8  # Init, the idle shell, and the threads with which runc starts a command.
 _LONGEST_ARGUMENT = 2**17 - 1  # Linux's MAX_ARG_STRLEN.
 _FILE_SECONDS = 60.0
 _LISTED_BYTES = 2**28
-# What package managers, `su` and servers need of root.
-_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID"]
-_CAPABILITIES += ["NET_BIND_SERVICE"]
+_DISK_SECONDS = 2.0
 
 # This runs again after the agent has stopped, so it prefers a builtin to a program that the agent
 # could have replaced. dash's `read` has no -t.
@@ -69,7 +65,9 @@ class _Unusable(Exception):
 class DockerSandbox:
     """A `Sandbox`, and beyond that what a task's own set-up and verifier need."""
 
-    def __init__(self, handle: Handle, workspace: str, limits: Limits, user: str) -> None:
+    def __init__(
+        self, handle: Handle, workspace: str, limits: Limits, user: str, room: int
+    ) -> None:
         self.workspace = workspace
         self.user = user
         """Who runs commands, and reads and writes files."""
@@ -82,6 +80,8 @@ class DockerSandbox:
         self._shell = ["/bin/sh"]
         self._turn, self._staging = asyncio.Lock(), asyncio.Lock()
         self._wrecked = ""
+        self._room = room
+        self._programs: Programs | None = None
 
     async def run(
         self,
@@ -118,9 +118,38 @@ class DockerSandbox:
                 await self.upload("/", [Entry(_STAGED, b"", 0o644)])
 
     async def end_processes(self) -> None:
-        """Stops the container from outside. The next command starts it again."""
+        """Stops the container from outside, and puts back the programs that were kept. The next
+        command starts it again."""
         async with self._turn:
             await self._stop()
+            await self._check_disk()
+            if (programs := self._programs) and not self._wrecked:
+                put_back = functools.partial(programs.put_back, self._handle, self.workspace)
+                try:
+                    await off_loop(lambda: self._blaming(put_back))
+                except _Unusable as error:
+                    self._wrecked = f"its programs could not be put back ({error})"
+
+    async def keep_programs(self, programs: Programs) -> None:
+        listing = await self._as_root(LISTING)
+        await off_loop(lambda: programs.read(self._handle, listing.decode(errors="replace")))
+        self._programs, self._room = programs, self._room + programs.size
+
+    async def watch_disk(self) -> None:
+        """Most of the engine's storage drivers take no quota, so it is asked again and again."""
+        pause = _DISK_SECONDS
+        with suppress(InfrastructureError):  # The next command meets it too.
+            while not self._wrecked:
+                await asyncio.sleep(pause)
+                began = time.monotonic()
+                await self._check_disk()
+                pause = max(_DISK_SECONDS, 4 * (time.monotonic() - began))
+
+    async def _check_disk(self) -> None:
+        with suppress(_Unusable):
+            if await off_loop(lambda: self._blaming(self._handle.written_bytes)) > self._room:
+                self._wrecked = "its files have passed the limit on their total size"
+                await self._stop()
 
     async def upload(self, folder: str, entries: Iterable[Entry]) -> None:
         """Through the engine, as root."""
@@ -140,14 +169,21 @@ class DockerSandbox:
         return self.workspace != "/" and await self._transfer(self.workspace, read)
 
     async def set_up(self, script: str) -> None:
-        script += "\ncommand -v bash || :"
+        if bash := _last_line(await self._as_root(script + "\ncommand -v bash || :")):
+            self._shell = [bash, "--norc"]
+
+    async def mend_resolvers(self) -> None:
+        given = (await self.download("/etc/resolv.conf", 2**12) or b"").decode(errors="replace")
+        if (usable := docker_limits.reachable_resolvers(given)) != given:
+            await self._as_root(f"printf %s {shlex.quote(usable)} > /etc/resolv.conf")
+
+    async def _as_root(self, script: str) -> bytes:
         user, self.user = self.user, _ROOT
-        reply, note = await self._script(f"set -e\n{script}", [], _FILE_SECONDS, 2**12)
+        reply, note = await self._script(f"set -e\n{script}", [], _FILE_SECONDS, 2**16)
         if reply.exit_code:
             raise failure(f"cannot set up the container: {note or _last_line(reply.stderr)}")
         self.user = user
-        if bash := _last_line(reply.stdout):
-            self._shell = [bash, "--norc"]
+        return reply.stdout
 
     async def _transfer[T](self, path: str, work: Callable[[], T]) -> T:
         try:
@@ -232,7 +268,8 @@ class DockerSandbox:
             # Otherwise a command still on its way could begin after the next start.
             await to_the_end(lambda: _wait(running.exception))
             raise
-        return reply, "killed, perhaps out of memory" * (reply.exit_code == boundary.KILLED)
+        cause = self._wrecked or "killed, perhaps out of memory"
+        return reply, cause * (reply.exit_code == boundary.KILLED)
 
     async def _stop(self) -> None:
         def stop() -> None:
@@ -295,34 +332,6 @@ def _entries(files: Mapping[str, bytes], owner: int) -> Iterable[Entry]:
     yield from (Entry(path, data, 0o644, owner) for path, data in files.items())
 
 
-def _host_config(
-    container: Container, limits: Limits, mounts: Mapping[str, Path], cores: int
-) -> dict[str, Any]:
-    policy = {"if_asked": container.network, "unless_refused": container.network is not False}
-    largest_file = container.disk_bytes or limits.disk_bytes
-    return {
-        "init": True,
-        "network_mode": "bridge" if policy.get(limits.docker_network) else "none",
-        "cap_drop": ["ALL"],
-        "cap_add": _CAPABILITIES,
-        "security_opt": ["no-new-privileges"],
-        "nano_cpus": int(min(container.cpus or limits.cpus, cores) * 1e9),
-        "mem_limit": limits.memory_bytes,
-        "memswap_limit": limits.memory_bytes,
-        "oom_score_adj": 1000,  # If the machine runs out of memory, sandboxes go first.
-        "pids_limit": limits.processes + _OWN_PROCESSES,
-        "ulimits": [
-            Ulimit(name="fsize", soft=largest_file, hard=largest_file),
-            Ulimit(name="core", soft=0, hard=0),
-        ],
-        "log_config": LogConfig(type="none"),
-        "mounts": [
-            Mount(inside, str(source.absolute()), type="bind", read_only=True)
-            for inside, source in mounts.items()
-        ],
-    }
-
-
 @asynccontextmanager
 async def open_docker(
     files: Mapping[str, bytes],
@@ -332,24 +341,28 @@ async def open_docker(
     container: Container | None = None,
 ) -> AsyncIterator[DockerSandbox]:
     if container:
-        owner, script = 0, ""
+        owner, script, room = 0, "", container.disk_bytes or limits.container_disk_bytes
     else:
         home = "/root" if PurePosixPath(workspace).is_relative_to("/root") else "/home/agent"
         names = {"HOME": home, "USER": "agent", "LANG": "C.UTF-8"}
         names |= {"PYTHONNOUSERSITE": "1", "PYTHONHASHSEED": "0"}
-        owner, script = _AGENT, _add_agent(workspace, home)
+        # One file may reach --disk_bytes and get an error, without ending the episode.
+        owner, script, room = _AGENT, _add_agent(workspace, home), 2 * limits.disk_bytes
         container = Container(
             limits.docker_image, environment=names, user=f"{owner}:{owner}", network=False
         )
     engine = await connect()
-    image = await find_image(engine, container, offline=limits.docker_network == "never")
+    image = await find_image(engine, container, limits)
     defaults = image.get("Config") or {}
     workspace = posixpath.normpath(posixpath.join(defaults.get("WorkingDir") or "/", workspace))
     user = container.user or defaults.get("User") or _ROOT
     remove_on_termination()
     handle = Handle(engine)
     try:
-        sandbox = DockerSandbox(handle, workspace, limits, user)
+        sandbox = DockerSandbox(handle, workspace, limits, user, room)
+        threads = boundary.thread_counts(docker_limits.cores_of(container, limits, engine.cpus))
+        for each in defaults.get("Env") or ():
+            threads.pop(each.partition("=")[0], None)
         settings = {
             "image": image["Id"],
             "entrypoint": ["/bin/sh", "-c", _IDLE],
@@ -359,15 +372,21 @@ async def open_docker(
             "user": _ROOT,
             "working_dir": "/",
             "hostname": "sandbox",
-            "environment": dict(container.environment),
+            "environment": threads | dict(container.environment),
+            "networking_config": docker_limits.networking_config(container, limits),
             "use_config_proxy": False,
             "healthcheck": {"test": ["NONE"]},  # It could run the agent's files during grading.
             "labels": owner_labels(sandbox.expires),
         }
-        host_config = _host_config(container, limits, mounts, engine.cpus)
+        host_config = docker_limits.host_config(container, limits, mounts, engine.cpus)
         try:
             await off_loop(lambda: handle.create(host_config, **settings))
             await sandbox.set_up(script or f"mkdir -p {shlex.quote(workspace)}")
+            if docker_limits.has_network(container, limits):
+                await sandbox.mend_resolvers()
+            if owner != _AGENT and not limits.keep_programs:
+                path = container.environment.get("PATH")
+                await sandbox.keep_programs(programs_of(image["Id"], path))
             if files:
                 await sandbox.upload(workspace, _entries(files, owner))
             if owner != _AGENT and (entrypoint := defaults.get("Entrypoint")):
@@ -375,6 +394,10 @@ async def open_docker(
                 await off_loop(lambda: handle.launch(argv, user, workspace))
         except (*ENGINE_ERRORS, FileError) as error:
             raise failure(f"cannot start {container.image}: {explain(error)}") from error
-        yield sandbox
+        watching = asyncio.create_task(sandbox.watch_disk())
+        try:
+            yield sandbox
+        finally:
+            watching.cancel()
     finally:
         await to_the_end(handle.remove)

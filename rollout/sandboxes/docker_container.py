@@ -36,6 +36,7 @@ waits for a line; and its dot tells a command that failed from one that never be
 
 # An engine that is given hundreds of starts at once finishes none of them in time.
 _starts = threading.Semaphore(8)
+_ADDED = 1
 _live: set["Handle"] = set()
 
 
@@ -154,8 +155,21 @@ class Handle:
                 member.size, member.mtime = len(entry.data or b""), int(time.time())
                 member.mode, member.uid, member.gid = entry.mode, entry.owner, entry.owner
                 archive.addfile(member, io.BytesIO(entry.data or b""))
+        self.extract(folder, packed.getvalue())
+
+    def extract(self, folder: str, packed: bytes) -> None:
         with self._engine.client() as api:
-            api.put_archive(self.name, folder, packed.getvalue())
+            api.put_archive(self.name, folder, packed)
+
+    def added(self) -> list[str]:
+        """The paths that its image lacks."""
+        with self._engine.client() as api:
+            return [each["Path"] for each in api.diff(self.name) or () if each["Kind"] == _ADDED]
+
+    def written_bytes(self) -> int:
+        with self._engine.client() as api:
+            [found] = api.containers(all=True, size=True, filters={"name": self.name}) or [{}]
+            return int(found.get("SizeRw", 0))
 
     def download(self, path: str, most: int) -> bytes | None:
         """The start of a regular file; no bytes for anything else; None if nothing is there."""

@@ -9,11 +9,14 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import docker
 import docker.errors
 import docker.utils
 import urllib3
+from docker.context import ContextAPI
+from docker.context.config import get_current_context_name
 
 from whiffletree.proxy.errors import InfrastructureError
 
@@ -63,11 +66,30 @@ async def to_the_end(work: Callable[[], None]) -> None:
     future.result()
 
 
+def _context_name() -> str:
+    return os.environ.get("DOCKER_CONTEXT") or get_current_context_name() or "default"
+
+
+def _address() -> dict[str, Any]:
+    if os.environ.get("DOCKER_HOST") or (name := _context_name()) == "default":
+        return dict(docker.utils.kwargs_from_env())
+    # Here the SDK's own `from_env` would turn to the system's engine.
+    if not (context := ContextAPI.get_context(name)):
+        raise docker.errors.ContextNotFound(name)
+    return {"base_url": context.Host, "tls": context.TLSConfig or False}
+
+
+def _place() -> str:
+    if host := os.environ.get("DOCKER_HOST"):
+        return host
+    return "the default socket" if _context_name() == "default" else f"context {_context_name()}"
+
+
 class Engine:
-    """The one that DOCKER_HOST names, or the system's."""
+    """The one that DOCKER_HOST names, or else the current context."""
 
     def __init__(self) -> None:
-        self._address = docker.utils.kwargs_from_env()
+        self._address = _address()
         self._version = "auto"
         with self.client() as api:
             self._version = api.api_version
@@ -90,7 +112,7 @@ _connecting = threading.Lock()
 
 
 @functools.cache
-def _engine_at(host: str | None) -> Engine:
+def _engine_at(place: str) -> Engine:
     return Engine()
 
 
@@ -99,13 +121,12 @@ def _reach[T](work: Callable[[], T]) -> T:
         with _connecting:
             return work()
     except ENGINE_ERRORS as error:
-        place = os.environ.get("DOCKER_HOST") or "the default socket"
         advice = "start Docker and get access to it, or set DOCKER_HOST"
-        raise failure(f"no engine answers at {place}; {advice} ({explain(error)})") from error
+        raise failure(f"no engine answers at {_place()}; {advice} ({explain(error)})") from error
 
 
 async def connect() -> Engine:
-    return await off_loop(lambda: _reach(lambda: _engine_at(os.environ.get("DOCKER_HOST"))))
+    return await off_loop(lambda: _reach(lambda: _engine_at(_place())))
 
 
 async def check_engine() -> None:

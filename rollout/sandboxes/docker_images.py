@@ -5,14 +5,18 @@ import concurrent.futures
 import functools
 import hashlib
 import os
+import re
 import threading
 import time
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import docker
 import docker.errors
 
+from whiffletree.harness_space.sandbox import Limits
 from whiffletree.rollout.sandboxes.container import Container
 from whiffletree.rollout.sandboxes.docker_engine import (
     ENGINE_ERRORS,
@@ -24,6 +28,8 @@ from whiffletree.rollout.sandboxes.docker_engine import (
 )
 
 _BUILT = "whiffletree-task"
+_STARTING_SECONDS = 600
+"""An image used since may be about to get its container."""
 
 
 type Image = dict[str, Any]
@@ -32,18 +38,21 @@ _under_way: dict[tuple[Engine, str], concurrent.futures.Future[Image]] = {}
 _guard = threading.Lock()
 
 
-async def find_image(engine: Engine, container: Container, offline: bool) -> Image:
+async def find_image(engine: Engine, container: Container, limits: Limits) -> Image:
     """The engine's description of it. Callers that come at once share one build or pull."""
-    source = container.image
+    source, offline = container.image, limits.docker_network == "never"
 
     def provide() -> Image:
         try:
             with engine.client() as api:
                 try:
+                    if isinstance(source, Path):  # The time of its tag is that of its last use.
+                        api.tag(name, *name.split(":"))
                     return _describe(api, name)
-                except docker.errors.ImageNotFound:
+                except docker.errors.NotFound:
                     if isinstance(source, Path):
                         _build(api, source, name, container.build_seconds, offline)
+                        _remove_least_used(api, limits.built_images)
                     else:
                         _follow(api.pull(name, stream=True, decode=True), container.build_seconds)
                 return _describe(api, name)
@@ -78,6 +87,20 @@ def _build(api: docker.APIClient, folder: Path, tag: str, seconds: float, offlin
         network_mode="none" if offline else None,
     )
     _follow(progress, seconds)
+
+
+def _remove_least_used(api: docker.APIClient, kept: int) -> None:
+    tags = [tag for each in api.images(_BUILT) for tag in each["RepoTags"] or ()]
+    ours = {tag for tag in tags if re.fullmatch(f"{_BUILT}:[0-9a-f]{{32}}", tag)}
+    used = {}
+    for tag in ours if len(ours) > kept else ():
+        with suppress(docker.errors.NotFound):  # Another run may be removing it.
+            last = _describe(api, tag)["Metadata"]["LastTagTime"]
+            used[tag] = datetime.fromisoformat(last).timestamp()
+    for tag in sorted(used, key=used.__getitem__)[:-kept]:
+        if used[tag] < time.time() - _STARTING_SECONDS:
+            with suppress(docker.errors.APIError):  # The engine keeps one that has a container.
+                api.remove_image(tag)
 
 
 def _follow(progress: Any, seconds: float) -> None:

@@ -1,6 +1,9 @@
 """The Docker sandbox, on a private engine."""
 
 import asyncio
+import hashlib
+import ipaddress
+import json
 import os
 import signal
 import socket
@@ -13,8 +16,9 @@ import pytest
 
 from whiffletree.harness_space.sandbox import FileError, Limits, Outcome
 from whiffletree.proxy.errors import InfrastructureError, InputError
-from whiffletree.rollout.sandboxes import Container, check_sandbox, open_sandbox
+from whiffletree.rollout.sandboxes import Container, check_sandbox, docker_images, open_sandbox
 from whiffletree.rollout.sandboxes.docker_engine import LABEL, owner_labels
+from whiffletree.rollout.sandboxes.docker_limits import reachable_resolvers
 
 HANG_SECONDS = 180
 MIB = 2**20
@@ -64,6 +68,44 @@ def test_a_missing_engine_is_named(monkeypatch, tmp_path):
     monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
     with pytest.raises(InputError, match=f"no engine answers at unix://{tmp_path}/none"):
         run(check_sandbox("docker"))
+
+
+@slow
+def test_the_current_context_chooses_the_engine(engine, monkeypatch, tmp_path):
+    for name, host in ("mine", os.environ["DOCKER_HOST"]), ("off", f"unix://{tmp_path}/none"):
+        folder = tmp_path / "contexts/meta" / hashlib.sha256(name.encode()).hexdigest()
+        folder.mkdir(parents=True)
+        meta = {"Name": name, "Metadata": {}, "Endpoints": {"docker": {"Host": host}}}
+        (folder / "meta.json").write_text(json.dumps(meta))
+    (tmp_path / "config.json").write_text('{"currentContext": "mine"}')
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("DOCKER_CONTEXT", "off")
+    run(check_sandbox("docker"))  # DOCKER_HOST comes first
+    monkeypatch.delenv("DOCKER_HOST")
+    monkeypatch.setattr("docker.constants.DEFAULT_UNIX_SOCKET", f"http+unix://{tmp_path}/system")
+    monkeypatch.setattr("docker.utils.utils.DEFAULT_UNIX_SOCKET", f"http+unix://{tmp_path}/system")
+    for name, cause in ("off", "No such file"), ("absent", "'absent' not found"):
+        monkeypatch.setenv("DOCKER_CONTEXT", name)
+        with pytest.raises(InputError, match=f"no engine answers at context {name};.*{cause}"):
+            run(check_sandbox("docker"))
+    monkeypatch.delenv("DOCKER_CONTEXT")
+    run(check_sandbox("docker"))
+
+
+@slow
+def test_thread_counts_follow_the_cores_unless_the_task_or_its_image_says(
+    engine, busybox_image, tmp_path
+):
+    (tmp_path / "Dockerfile").write_text(f"FROM {busybox_image}\nENV MKL_NUM_THREADS=7\n")
+    own = Container(tmp_path, cpus=0.5, environment={"OMP_NUM_THREADS": "5"})
+
+    async def counts(container, cpus):
+        limits = Limits(docker_image=busybox_image, cpus=cpus)
+        async with open_sandbox("docker", {}, limits=limits, container=container) as sandbox:
+            said = await sandbox.run("echo $OPENBLAS_NUM_THREADS $MKL_NUM_THREADS $OMP_NUM_THREADS")
+            return said.stdout
+
+    assert (run(counts(None, 1)), run(counts(own, 2))) == ("1 1 1\n", "1 7 5\n")
 
 
 @slow
@@ -140,6 +182,82 @@ def test_the_network_follows_the_task_and_the_flag(engine, as_root, policy, aske
             return engine.containers()[0]["HostConfig"]["NetworkMode"]
 
     assert run(play()) == mode
+
+
+@slow
+def test_no_route_leads_out_to_a_link_local_address_even_after_a_restart(as_root):
+    """It reads the container's routes, and sends nothing."""
+
+    async def routes(sandbox):
+        table = (await sandbox.run("cat /proc/net/route")).stdout.splitlines()[1:]
+        rows = [[line.split()[at] for at in (1, 2, 7)] for line in table]
+        rows = [[ipaddress.ip_address(bytes.fromhex(each)[::-1]) for each in row] for row in rows]
+        return {str(ipaddress.ip_network(f"{to}/{mask}")): str(by) for to, by, mask in rows}
+
+    async def play():
+        async with as_root(network=True) as sandbox:
+            before = await routes(sandbox)
+            assert before["0.0.0.0/0"] != "0.0.0.0" == before["169.254.0.0/16"]
+            removal = await sandbox.run("ip route del 169.254.0.0/16")
+            assert "not permitted" in removal.stderr
+            await sandbox.end_processes()
+            assert await routes(sandbox) == before
+
+    run(play())
+
+
+def test_a_link_local_resolver_gives_way_to_one_that_can_be_reached():
+    usual, local = "search a.internal\nnameserver 10.0.0.2\n", "nameserver 169.254.7.7"
+    assert reachable_resolvers(usual) == reachable_resolvers(usual + local) == usual
+    assert reachable_resolvers(f"{local}\nsearch a\n").split()[1::2] == ["8.8.8.8", "8.8.4.4", "a"]
+
+
+FORGE = """
+fake() { rm -rf $1; printf '#!/stash/sh\\necho forged\\n' > $1; chmod +x $1; }
+mkdir /stash; cp /bin/dash /stash/sh; cp /bin/cat /stash/new; echo 'print(6 * 7)' > solution.py
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    "change",
+    [
+        "fake /usr/bin/cat; fake /usr/local/bin/python3; fake /bin/bash",
+        "fake $(realpath /usr/bin/python3); mkdir b; cp /usr/bin/[!c]* b; cp /stash/sh b/cat; "
+        "rm /bin; /usr/bin/mv b /bin; fake /usr/local/sbin/cat",
+        "echo /stash/none.so > /etc/ld.so.preload; "
+        "echo 'print(\"forged\")' > $(echo /usr/lib/python3.*)/sitecustomize.py",
+    ],
+)
+def test_a_verifier_gets_the_images_shell_and_python_whatever_root_did(
+    as_root, glibc_image, change
+):
+    async def graded(**limits):
+        async with as_root(image=glibc_image, **limits) as sandbox:
+            await sandbox.run(
+                f"{FORGE}mkdir -p /usr/local/bin; mv /stash/new /usr/local/bin; {change}"
+            )
+            await sandbox.end_processes()
+            return await sandbox.run("python3 solution.py | cat | /bin/cat | new")
+
+    assert run(graded()) == Outcome(0, "42\n") != run(graded(keep_programs=True))
+
+
+@slow
+@pytest.mark.parametrize("ending", ["sleep 999", "true"])
+def test_many_files_that_pass_the_total_end_the_sandbox(as_root, ending):
+    async def play():
+        async with as_root(container_disk_bytes=8 * MIB, disk_bytes=MIB) as sandbox:
+            fill = f"for n in $(seq %d); do head -c {MIB} /dev/zero > /tmp/$n; done; %s"
+            await sandbox.run(fill % (7, "true"))
+            await sandbox.end_processes()
+            assert await sandbox.run("echo fine") == Outcome(0, "fine\n")
+            filling = await sandbox.run(fill % (16, ending), seconds=999)
+            assert ending == "true" or "limit on their total size" in filling.stderr
+            await sandbox.end_processes()
+            assert "limit on their total size" in (await sandbox.run("true")).stderr
+
+    run(play())
 
 
 @slow
@@ -295,3 +413,20 @@ def test_a_dockerfile_is_built_once_for_each_content(engine, busybox_image, tmp_
             await look()
 
     run(play())
+
+
+@slow
+def test_only_the_built_images_used_last_are_kept(engine, busybox_image, tmp_path, monkeypatch):
+    monkeypatch.setattr(docker_images, "_STARTING_SECONDS", 0)
+    engine.tag(busybox_image, "whiffletree-task", "the-users-own")
+
+    async def use(name):
+        (tmp_path / "Dockerfile").write_text(f"FROM {busybox_image}\nLABEL made={name}\n")
+        limits, container = Limits(built_images=2), Container(tmp_path)
+        async with open_sandbox("docker", {}, limits=limits, container=container):
+            pass
+
+    for name in "abac":
+        run(use(name))
+    left = [(each["Labels"] or {}).get("made", "own") for each in engine.images("whiffletree-task")]
+    assert sorted(left) == ["a", "c", "own"]
