@@ -5,11 +5,11 @@ They are always put back: the engine tells a changed file by its size and time, 
 
 import copy
 import fnmatch
+import functools
 import io
 import posixpath
 import tarfile
 import threading
-import weakref
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
@@ -117,9 +117,7 @@ def _copy(path: str, handle: Handle, into: tarfile.TarFile) -> tarfile.TarInfo |
         return member
 
 
-_in_use = weakref.WeakValueDictionary[tuple[str, str | None], Programs]()
-
-
+@functools.lru_cache(8)
 def programs_of(image: str, path: str | None) -> Programs:
-    """Shared by the open sandboxes that have this image and this PATH of their task's."""
-    return _in_use.setdefault((image, path), Programs())
+    """Shared by the sandboxes that have this image, and this PATH from their task."""
+    return Programs()

@@ -121,7 +121,8 @@ def test_it_behaves_like_the_other_sandboxes(engine, image, request):
             assert await sandbox.run(script) == Outcome(3, f"{workspace}\none\n", "no\n")
             assert await sandbox.read("bytes") == data
             flood = await sandbox.run("mkfifo fifo; whoami; seq 99999")
-            assert flood.stdout.startswith("agent\n1\n") and len(flood.stdout) == 40
+            assert flood.stdout.startswith("agent\n1\n") and flood.stdout.endswith("\n99999\n")
+            assert len(flood.stdout.replace("[... cut ...]", "")) == 40
             assert flood.stderr == "[stdout was cut at 40 bytes]\n"
             for path, cause in ("none", "No such file"), ("in", "Is a dir"), ("fifo", "regular"):
                 with pytest.raises(FileError, match=cause):
@@ -319,6 +320,8 @@ def test_a_container_removed_from_outside_is_not_the_policys_doing(engine, as_ro
 @pytest.mark.parametrize("image", ["glibc_image", "busybox_image"])
 def test_a_container_ends_by_itself_at_expiry(engine, as_root, image, request):
     async def play(image):
+        async with as_root(image=image):  # The first of an image is slower to start.
+            pass
         async with as_root(image=image, container_seconds=4) as sandbox:
             assert names(engine)
             wait_until(lambda: not names(engine))
