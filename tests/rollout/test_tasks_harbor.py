@@ -215,7 +215,7 @@ def test_a_live_server_is_graded_only_on_request(busybox_image, tmp_path, keep):
 def test_sabotage_gets_the_lowest_reward(busybox_image, tmp_path, command, cause):
     tests = f"echo 1 > {REWARD}.txt; [ -f slow ] && sleep 999"
     task = load(tmp_path, {"task.toml": "verifier.timeout_sec = 1", "tests/test.sh": tests})
-    verdict, _ = play(task, command)
+    verdict, _ = play(task, command, keep_programs=True)  # or its shell would be put back
     assert verdict.reward == 0 and cause in verdict.detail
 
 
