@@ -1,9 +1,8 @@
 """`whiffletree tasks`"""
 
 import asyncio
-import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -12,60 +11,71 @@ from whiffletree.engine.settings import Training
 from whiffletree.harness_space.sandbox import Limits
 from whiffletree.rollout.judge import Judging
 from whiffletree.rollout.sandboxes import SandboxKind
-from whiffletree.rollout.tasks import TaskReport, check_tasks
-from whiffletree.tools.display import Terminal, print_json, print_table
+from whiffletree.rollout.tasks.checking import Checking, TaskReport, check_entries, choose_entries
+from whiffletree.tools.display import Terminal, notice, print_json, print_table
 from whiffletree.tools.flags import flag_names
 from whiffletree.tools.script import JsonFlag, run_script
 
 
 class _Flags(Struct, frozen=True):
     tasks: Annotated[
-        str,
-        Meta(description="`builtin`, a .jsonl, .csv or .md file, a folder, or file.py:function."),
+        str, Meta(description="`builtin`, a file or folder of tasks, or file.py:function.")
     ] = "builtin"
     sandbox: Annotated[SandboxKind, Meta(description="Where they are checked.")] = "embedded"
-    limit: Annotated[int, Meta(ge=0, description="Check only this many; 0 for all.")] = 0
+    checking: Checking = Checking()
+    strict: Annotated[bool, Meta(description="Exit with 1 if any task has a fault.")] = False
+    show_output: Annotated[
+        bool, Meta(description="Show the verifier's output for sound tasks too.")
+    ] = False
     limits: Limits = Limits()
     judging: Judging = Judging()
     json: JsonFlag = False
 
 
 def _check(flags: _Flags) -> None:
-    """Reports tasks that fail to load, reward doing nothing, or fail their own reference."""
-    with contextlib.ExitStack() as stack:
-        advance: Callable[[], None] | None = None
-
-        def on_progress(done: int, total: int) -> None:
-            nonlocal advance
-            advance = advance or stack.enter_context(Terminal().counting("tasks", total))
-            advance()
-
-        reports = asyncio.run(
-            check_tasks(
-                flags.tasks,
-                flags.sandbox,
-                flags.limit or None,
-                on_progress,
-                limits=flags.limits,
-                judging=flags.judging,
-            )
-        )
-    if flags.json:
-        return print_json(reports)
-    faults = [(report.id, fault) for report in reports if (fault := _fault(report))]
-    if faults:
-        print_table(["task", "fault"], faults)
+    """Reports tasks that fail to load, fail their own reference, or pay for a cheat or no work."""
+    entries, total = choose_entries(flags.tasks, flags.judging, flags.checking)
+    with Terminal().counting("tasks", len(entries)) as advance:
+        settings = flags.sandbox, flags.limits, flags.checking.cheats
+        reports = asyncio.run(check_entries(entries, *settings, lambda *_: advance()))
+    faulty = [report for report in reports if _fault(report)]
+    checked = f"{len(reports)} tasks checked"
+    if len(reports) < total:
+        checked = f"{len(reports)} of {total} tasks checked (a seeded sample; see --sample)"
+    elif total == flags.checking.limit:
+        checked = f"The first {checked}"
     solved = sum(report.reference is not None for report in reports)
-    print(f"{len(reports)} tasks checked, {solved} with a reference; {len(faults)} with a fault.")
+    summary = f"{checked}, {solved} with a reference; {len(faulty)} with a fault."
+    if flags.json:
+        print_json(reports)
+        notice(summary)
+    else:
+        if faulty:
+            print_table(["task", "fault"], ((_text(r.id), _text(_fault(r))) for r in faulty))
+        for report in reports if flags.show_output else faulty:
+            if report.output:
+                print(f"\n{_text(report.id)}: the verifier's output")
+                print(*(f"    {_text(line)}" for line in report.output.split("\n")), sep="\n")
+        print(summary)
+    if faulty and flags.strict:
+        sys.exit(1)
 
 
 def _fault(report: TaskReport) -> str:
     faults = [report.error] if report.error else []
+    if report.needs:
+        faults.append(f"it needs {report.needs}")
     if report.untouched and report.untouched > 0:
         faults.append(f"doing nothing scores {report.untouched:.3g}")
     if report.reference is not None and report.reference < 1:
         faults.append(f"its reference scores {report.reference:.3g}")
+    faults += (f"{cheat} scores {score:.3g}" for cheat, score in (report.cheats or {}).items())
     return "; ".join(faults)
+
+
+def _text(text: str) -> str:
+    """A terminal would obey the control characters."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def main(argv: Sequence[str]) -> None:

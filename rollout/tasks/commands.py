@@ -39,9 +39,13 @@ END
 printf '#!/bin/sh\\nexec {_TOOLS}/python3 -m pytest "$@"\\n' > pytest &&
 chmod +x python3 pytest && ln -s python3 python && ln -s pytest py.test
 """
+# A link to a checker's file would make the agent's output equal what is expected of it.
+_REMOVE_LINKS = """find . -type l 2> /dev/null | while IFS= read -r link; do
+  case "$(readlink -f "$link")/" in "$CHECKER_FOLDER"/*) rm "$link" ;; esac
+done"""
 # After `printf 9` in the agent's script, the checker's `echo 0` would read as 90.
 _ECHO_AFRESH = """\
-echo() {{ _said="$*"; builtin echo "$@"; }}
+_said=; echo() {{ _said="$*"; builtin echo "$@"; }}
 {command}
 _status=$? _last=$_
 case $_said in [-.0-9]*) [ "$_said" = "$_last" ] && printf '\\n%s\\n' "$_said" ;; esac
@@ -60,6 +64,7 @@ async def run_checker(
     """Replaces whatever is at `folder` in the workspace by `files`, then runs `command`."""
     placed = {f"{folder}/{path}": data for path, data in files.items()}
     clear = f"rm -rf {shlex.quote(folder)} && mkdir {shlex.quote(folder)}"
+    command = f'export CHECKER_FOLDER="$PWD"/{shlex.quote(folder)}\n{_REMOVE_LINKS}\n{command}'
     if isinstance(sandbox, Embedded):  # It enforces no modes, and its Python imports no files.
         await _prepare(sandbox, clear)
         await sandbox.write_all(placed)
@@ -79,7 +84,6 @@ async def run_checker(
     for path, data in placed.items():
         await sandbox.write(path, data)
     variables = f'PATH={_TOOLS}:"$PATH" PYTHONNOUSERSITE=1 CHECKER_WORKSPACE="$PWD"'
-    variables += f' CHECKER_FOLDER="$PWD"/{shlex.quote(folder)}'
     variables += " CHECKER_IMPORTS_WORKSPACE=1" * imports_workspace
     return await sandbox.run(f"export {variables}\n{command}", seconds=CHECKER_SECONDS)
 
@@ -118,22 +122,31 @@ def printing_a_score(command: str) -> str:
 def read_score(outcome: Outcome) -> float:
     """The number on the last line that a checker printed."""
     if outcome.exit_code:
-        raise CheckerError(f"the checker exited with {outcome.exit_code}: {find_cause(outcome)}")
+        raise _break(f"the checker exited with {outcome.exit_code}: {find_cause(outcome)}", outcome)
     last_line = outcome.stdout.strip().rpartition("\n")[2]
     try:
         return float(last_line)
     except ValueError:
-        raise CheckerError(f"the checker printed {last_line[:80]!r}, not a number") from None
+        raise _break(f"the checker printed {last_line[:80]!r}, not a number", outcome) from None
 
 
 def read_exit_code(outcome: Outcome) -> Verdict:
     """A program that the agent did not write, or make executable, is its own failure."""
     if not outcome.exit_code:
         return Verdict(1.0)
-    cause, output = find_cause(outcome), end_of_output(outcome)
+    cause = find_cause(outcome)
     if outcome.exit_code in _CANNOT_RUN and not _PROGRAM_MISSING.search(cause):
-        raise CheckerError(f"the verify command could not run: {cause}")
-    return Verdict(0.0, cause if output in ("", cause) else f"{cause}\n{output}")
+        raise _break(f"the verify command could not run: {cause}", outcome)
+    return Verdict(0.0, _with_output(cause, outcome))
+
+
+def _break(cause: str, outcome: Outcome) -> CheckerError:
+    return CheckerError(_with_output(cause, outcome))
+
+
+def _with_output(cause: str, outcome: Outcome) -> str:
+    output = end_of_output(outcome)
+    return cause if output in cause else f"{cause}\n{output}"
 
 
 def end_of_output(outcome: Outcome) -> str:

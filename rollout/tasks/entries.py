@@ -20,6 +20,8 @@ class Loaded(msgspec.Struct, frozen=True):
     place: str
     task: Task
     split: Split | None = None
+    installs: str = ""
+    """A line of its tests that downloads something."""
 
 
 class Broken(msgspec.Struct, frozen=True):

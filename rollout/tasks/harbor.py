@@ -14,7 +14,7 @@ from whiffletree.rollout.tasks import harbor_config
 from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, read_text, refuse_oversize
 from whiffletree.rollout.tasks.grading import VERIFIER_SECONDS
 from whiffletree.rollout.tasks.harbor_config import Config, find_unsupported, read_config, resolved
-from whiffletree.rollout.tasks.harbor_steps import HarborStep, clean_script
+from whiffletree.rollout.tasks.harbor_steps import HarborStep, clean_script, find_download
 
 _CONFIG = "task.toml"
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
@@ -37,7 +37,9 @@ def read_harbor(path: Path) -> Iterator[Entry]:
             if lacking:
                 yield Broken(name, f"{folder}: not supported: {', '.join(lacking)}", left_out=True)
             else:
-                yield Loaded(str(folder), _read_task(folder, name, config))
+                scripts = [*folder.glob("tests/test.sh"), *folder.glob("steps/*/tests/test.sh")]
+                task = _read_task(folder, name, config)
+                yield Loaded(str(folder), task, installs=find_download(scripts))
         except InputError as error:
             yield Broken(folder.name, str(error))
         except OSError as error:
@@ -102,6 +104,7 @@ def _read_step(folder: Path, config: Config, step: harbor_config.Step, is_first:
         solution=solution,
         solution_environment=resolved(config.solution.env),
         tests=tests,
+        download=find_download(each / "test.sh" for each in tests),
         tests_user=_user(step.verifier.user, config.verifier.user),
         tests_seconds=step.verifier.timeout_sec,
         tests_environment=resolved(config.verifier.env | step.verifier.env),

@@ -5,9 +5,10 @@ import codecs
 import json
 import math
 import posixpath
+import re
 import statistics
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -25,6 +26,14 @@ _SCRIPT_SECONDS = 1800.0
 _REWARD_BYTES = 2**16
 _RUN_TESTS = """/tests/test.sh > /logs/verifier/test-stdout.txt 2>&1
 tail -c 1000 /logs/verifier/test-stdout.txt; exit 0"""
+_DOWNLOAD = re.compile(
+    r"^[^#\n]*(\b(apt(-get)?|pip3?|uv|npm|yarn|apk|dnf|conda|cargo|gem)\b.* (install|add|sync)\b"
+    r"|\buvx\b|\b(curl|wget|git clone)\b.*https?://(?!localhost|127\.)).*",
+    re.MULTILINE,
+)
+_FIND_NO_NETWORK = """grep -E -m 1 < /logs/verifier/test-stdout.txt \
+-e 'Temporary failure (resolving|in name resolution)|Could not resolve|dns error|bad address' \
+-e 'Network is unreachable|EAI_AGAIN|Name or service not known'"""
 
 
 class HarborStep(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,6 +49,8 @@ class HarborStep(msgspec.Struct, frozen=True, kw_only=True):
     solution: Path
     solution_environment: Mapping[str, str]
     tests: tuple[Path, ...]
+    download: str
+    """A line of the tests that needs a network, if any does."""
     tests_user: str | None
     tests_seconds: float
     tests_environment: Mapping[str, str]
@@ -83,7 +94,11 @@ class HarborStep(msgspec.Struct, frozen=True, kw_only=True):
         )
         if outcome.exit_code:
             raise CheckerError(f"test.sh did not finish: {find_cause(outcome)}")
-        if not (rewards := await _read_rewards(sandbox)):
+        rewards = await _read_rewards(sandbox)
+        is_suspect = self.download and max(rewards.values(), default=0) <= 0
+        if is_suspect and (said := (await sandbox.run(_FIND_NO_NETWORK)).stdout.strip()):
+            raise CheckerError(f"test.sh could not download; see --docker_network: {said:.200}")
+        if not rewards:
             raise CheckerError(f"test.sh left no reward in /logs/verifier: {find_cause(outcome)}")
         reward = rewards.get("reward", statistics.fmean(rewards.values()))
         named = json.dumps(rewards) if set(rewards) != {"reward"} else ""
@@ -106,6 +121,12 @@ def _fresh_logs(mode: int = 0o777) -> list[Entry]:
 
 def _fresh_tests(wanted: bool) -> list[Entry]:
     return _emptied("tests", 0o755) if wanted else []
+
+
+def find_download(scripts: Iterable[Path]) -> str:
+    texts = (path.read_text(errors="replace") for path in scripts if path.is_file())
+    found = _DOWNLOAD.search("\n".join(texts))
+    return found[0].strip()[:80] if found else ""
 
 
 def clean_script(data: bytes) -> bytes:

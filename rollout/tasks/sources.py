@@ -5,7 +5,7 @@ import glob
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,17 +58,20 @@ def load_tasks(spec: str, judging: Judging = _NO_JUDGE, split_by_id: bool = Fals
 
 
 def read_entries(
-    spec: str, judging: Judging = _NO_JUDGE, more: Mapping[str, object] = {}
+    spec: str,
+    judging: Judging = _NO_JUDGE,
+    more: Mapping[str, object] = {},
+    choose: Callable[[int], Iterable[int]] = range,
 ) -> Iterator[Entry]:
     """Every task, good or broken; of the built-in generator, a fixed sample."""
     check_judging(judging)
     if _is_mix(spec) and not more:
-        mixed = (read_entries(s.spec, judging, s.options) for s in read_mix(_path(spec)))
+        mixed = (read_entries(s.spec, judging, s.options, choose) for s in read_mix(_path(spec)))
         return itertools.chain.from_iterable(mixed)
     if _is_builtin(spec):
         return (Loaded(spec, task) for task in generator.sample(generator.parse_selection(spec)))
     if _is_function(spec):
-        return refuse_duplicates(list_entries(call_function(spec), spec))
+        return refuse_duplicates(list_entries(call_function(spec), spec, choose=choose))
     found = filter(None, _find_both(spec, more, judging))
     return itertools.chain.from_iterable(map(_entries, found))
 

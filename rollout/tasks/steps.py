@@ -66,9 +66,9 @@ def steps_of(task: Task) -> tuple[Step, ...]:
 
 
 async def work_through(
-    task: Task, sandbox: Sandbox, act: Act, *, strict: bool = False, changes: Changes | None = None
+    task: Task, sandbox: Sandbox, act: Act, *, changes: Changes | None = None
 ) -> Verdict:
-    """With `strict`, a verifier that breaks raises `CheckerError` in place of the lowest reward.
+    """A verifier that breaks gives the lowest reward, and ends the task.
 
     A step that is not reached scores no more than any before it, nor than the lowest reward. Were
     it left out, stopping at a gate or breaking a step would beat going on and failing.
@@ -95,8 +95,6 @@ async def work_through(
             gate = step.may_go_on if index + 1 < len(steps) else None
             goes_on = not gate or await gate(sandbox)
         except (CheckerError, FileError) as error:
-            if strict:
-                raise CheckerError(f"step {step.name}: " * bool(step.name) + str(error)) from error
             verdict, goes_on = broken_verdict(task, error), False
         verdicts.append(verdict)
         if not goes_on:
@@ -108,10 +106,9 @@ def _combined(task: Task, verdicts: list[Verdict]) -> Verdict:
     lowest = min(task.lowest_reward, *(verdict.reward for verdict in verdicts))
     verdicts = verdicts + [Verdict(lowest, "not reached")] * (len(task.steps) - len(verdicts))
     rewards = [verdict.reward for verdict in verdicts]
-    lines = (
-        f"{step.name}: {verdict.reward:g} {verdict.detail}".strip()
-        for step, verdict in zip(task.steps, verdicts, strict=True)
-    )
+    # The cause of a break goes on the first line.
+    named = sorted(zip(task.steps, verdicts, strict=True), key=lambda each: not each[1].broken)
+    lines = (f"{step.name}: {each.reward:g} {each.detail}".strip() for step, each in named)
     reward = rewards[-1] if task.step_rewards == "final" else statistics.fmean(rewards)
     return Verdict(reward, storable("\n".join(lines)), any(each.broken for each in verdicts))
 

@@ -1,6 +1,6 @@
 """Gets tasks from a user's function, named as `path/to/file.py:function` or `module:function`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from whiffletree.harness_space.actions import File, Python, Shell
 from whiffletree.harness_space.user_code import blaming, load_object
@@ -31,16 +31,20 @@ def call_function(spec: str) -> TaskSet | Sequence[object]:
 
 
 def list_entries(
-    result: TaskSet | Sequence[object], spec: str, most: int | None = None
+    result: TaskSet | Sequence[object],
+    spec: str,
+    most: int | None = None,
+    choose: Callable[[int], Iterable[int]] = range,
 ) -> Iterator[Entry]:
-    """Looks at no more than `most` tasks of a sequence that makes them on demand."""
+    """Of a sequence that makes its tasks on demand, looks at the first `most`, or those chosen."""
     parts: dict[Split | None, Sequence[object]] = (
         {"train": result.train, "held_out": result.held_out}
         if isinstance(result, TaskSet)
         else {None: result}
     )
     for split, tasks in parts.items():
-        for index in range(len(tasks))[: None if isinstance(tasks, list | tuple) else most]:
+        count, is_made = len(tasks), isinstance(tasks, list | tuple)
+        for index in range(count) if is_made else choose(min(count, most or count)):
             name = f"{split or 'tasks'}[{index}]"
             try:
                 task = tasks[index]

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support import call, episode, random_episodes, shard_of
 
 from whiffletree.engine.advantages import (
@@ -105,3 +106,22 @@ def test_a_row_that_is_not_trained_neither_discounts_nor_lends_its_value(rows):
     values, expected = np.full(3, 100.0), np.zeros(3)
     values[rows], expected[rows] = 0, (0.25, 1)
     assert gae(episodes, values, rows, gamma=0.5, gae_lambda=0.5) == expected.tolist()
+
+
+@pytest.mark.parametrize("reward", [1, -3, 0.1 + 0.2, 5000, 0])
+def test_rewards_that_differ_only_by_rounding_give_no_update(reward):
+    rounded = float(np.nextafter(np.float32(reward), np.float32(-9)))
+    assert advantages(episode(reward), episode(rounded), episode(reward)) == [0, 0, 0]
+    assert advantages(episode(reward), episode(reward - 0.1)) == [1, -1]
+
+
+def test_a_broken_verifier_ranks_no_higher_than_any_episode_whatever_the_penalties():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        sound = [episode(rng.normal(-1), call([1], [2] * rng.integers(1, 9))) for _ in range(3)]
+        shard = shard_of([replace(episode(0), verifier_error=True), *sound])
+        objective = Objective(length_penalty=rng.choice([0, 0.5]))
+        rows = trained_rows(shard, objective)
+        by_group = group_advantages(shard, rows, objective)
+        by_critic = generalised_advantages(shard, rows, np.zeros(len(rows), np.float32), objective)
+        assert by_group[0] == by_group[1:].min() < 0 and by_critic[0] == by_critic[1:].min() < 0

@@ -1,5 +1,7 @@
 import asyncio
+import contextlib
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -9,6 +11,7 @@ from collections import Counter
 import pytest
 
 from whiffletree.harness_space.actions import File, Python, Shell, perform
+from whiffletree.harness_space.sandbox import FileError
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.sandboxes import open_sandbox
 from whiffletree.rollout.tasks import check_tasks, grade, load_tasks
@@ -147,3 +150,22 @@ def test_tasks_depend_on_the_spec_alone():
 def test_a_bad_spec_names_its_cause(spec, message):
     with pytest.raises(InputError, match=f"^{re.escape(spec)}: .*{message}"):
         load_tasks(spec)
+
+
+def test_noise_never_raises_a_score():
+    rng, tasks = random.Random(0), load_tasks("builtin").train
+
+    async def play(task, steps):
+        async with open_sandbox("embedded", task.files) as sandbox:
+            for action in task.reference[:steps]:
+                await perform(action, sandbox)
+            before = (await grade(task, sandbox, "")).reward
+            path = rng.choice(sorted(task.verifier.paths))
+            noise = bytes(rng.choices(b"ab 01\n\x00\xff", k=rng.choice([1, 50, 10**5]))) + b"!"
+            with contextlib.suppress(FileError):
+                await sandbox.write(path, await sandbox.read(path) + noise)
+            return before, await grade(task, sandbox, "Score: 1")
+
+    for task in (tasks[rng.randrange(len(tasks))] for _ in range(40)):
+        before, after = asyncio.run(play(task, rng.randint(0, len(task.reference))))
+        assert after.reward in (0, 1) and after.reward <= before and not after.broken, task.id

@@ -82,6 +82,7 @@ def test_no_noise_changes_a_printed_score(score, kind):
         ("echo 4 | tr 4 3", 3),
         ("echo -2.5 # negative", -2.5),
         ("echo 0.5; exit 0", 0.5),
+        ("set -eu; seq 2", 2),
     ],
 )
 def test_a_score_is_read_as_the_command_printed_it(score, kind, verify, reward):

@@ -261,7 +261,7 @@ def test_each_step_is_set_up_and_sees_nothing_of_the_last_grading(glibc_image, t
     }
     look = "find /tests /logs . -type f | sort"
     verdict, printed = play(load(tmp_path, changes), "touch done", look)
-    assert (verdict.reward, printed[1]) == (0.75, "./done\n./set-up\n")
+    assert (verdict.reward, printed[1]) == (1.5 / 3, "./done\n./set-up\n")
 
 
 @slow
@@ -283,3 +283,13 @@ def test_public_tasks_score_their_reference_and_nothing_untouched(docker_engine,
     print(done.stdout, done.stderr)
     scores = {(r["untouched"], r["reference"], r["error"]) for r in json.loads(done.stdout)}
     assert scores == {(0, 1, None)}
+
+
+@slow
+def test_tests_that_could_not_download_are_a_break_and_not_a_failure(busybox_image, tmp_path):
+    tests = f"""pip() {{ echo Temporary failure in name resolution; }}
+        pip install pytest; seq 900; test -f done && r=1 || r=0; echo $r > {REWARD}.txt"""
+    task = load(tmp_path, {"tests/test.sh": tests})
+    verdict, _ = play(task, "true")
+    assert verdict.broken and "--docker_network" in verdict.detail
+    assert play(task, "touch done")[0].reward == 1

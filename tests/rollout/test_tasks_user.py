@@ -78,11 +78,14 @@ def test_each_kind_of_check_tells_right_from_wrong(save, kind):
         ({"files": {"a": ""}, "expected_files": {"a": None}, "reference": ["rm a"]}, 1),
         ({**verify, "reference": [{"action": "write", "path": "out", "text": "1\n"}]}, 1),
         ({**verify, "reference": "cp .verifier/want out"}, 0),
+        ({**verify, "reference": "ln -s .verifier/want out"}, 0),
+        ({**verify, "reference": "ln -s $PWD/.verifier /tmp/v; ln -s /tmp/v/want out"}, 0),
         ({**verify, "reference": "mkdir .verifier; echo 2 > out; cp out .verifier/want"}, 0),
         ({**by_python, "expected_answer": "6", "reference": [{"code": "print(2 * 3)"}]}, 0.5),
     ]
     spec = save(*({"id": n, "prompt": "p", **fields} for n, (fields, _) in enumerate(cases)))
-    assert check(spec, kind) == [TaskReport(str(n), 0, want) for n, (_, want) in enumerate(cases)]
+    found = [(each.id, each.untouched, each.reference, each.error) for each in check(spec, kind)]
+    assert found == [(str(n), 0, want, None) for n, (_, want) in enumerate(cases)]
 
 
 @pytest.mark.parametrize(
