@@ -6,30 +6,42 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from whiffletree.engine.preparing import Progress, checked_tasks, fitted_to, harnesses_of
+from whiffletree.engine.preparing import (
+    Progress,
+    checked_tasks,
+    evaluated_in,
+    fitted_to,
+    harnesses_of,
+    held_out_of,
+    trained_in,
+)
 from whiffletree.engine.settings import MAY_ALWAYS_CHANGE, Evaluating
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.relay import Estimating
 from whiffletree.proxy.upstream import Upstream
-from whiffletree.rollout.assignment import evaluation_jobs
+from whiffletree.rollout.assignment import evaluation_in
 from whiffletree.rollout.background import Background, open_background
 from whiffletree.rollout.behaviours import label_behaviours
-from whiffletree.rollout.comparison import compare
+from whiffletree.rollout.comparison import compare, refuse_edited
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.evaluation import Evaluation, evaluation, shard_name
+from whiffletree.rollout.journal import Journal
 from whiffletree.rollout.metrics import report_failures
 from whiffletree.rollout.reports import baseline
 from whiffletree.rollout.run_folder import RunFolder, flattened
 from whiffletree.rollout.running import Job, Runner, all_of
-from whiffletree.rollout.shards import is_complete, write_shard
+from whiffletree.rollout.shards import write_shard
+from whiffletree.rollout.storage import names_in, place_of
 from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.tasks.identity import content_digest
 
 log = logging.getLogger(__name__)
 
 type _Opened = tuple[RunFolder, Background, Callable[[Job], Awaitable[Episode]]]
 
+_WEIGHTS = ("*.safetensors", "export/*.safetensors", "checkpoints/*/_CHECKPOINT_METADATA")
 _MAY_CHANGE = (
     *("against", "behaviours"),
     *("endpoint_key_variable", "endpoint_concurrency", "endpoint_seconds"),
@@ -37,26 +49,29 @@ _MAY_CHANGE = (
 
 
 def evaluate(settings: Evaluating, progress: Progress) -> Evaluation:
-    """Samples every time, since the weights behind a name may have changed."""
+    """A stopped evaluation goes on. After a finished one it samples again, since the weights
+    behind a name may have changed, and keeps both."""
     _check(settings)
+    trained = "" if settings.harnesses else _trained_in(settings.policy.model)
+    settings = replace(settings, harnesses=settings.harnesses or evaluated_in(trained))
     through = harnesses_of("harnesses", settings.harnesses, settings)
-    settings = fitted_to(through, settings)
+    settings, own = fitted_to(through, settings), trained_in(settings, trained, settings.harnesses)
     tasks, before = checked_tasks(settings, through), baseline(settings.against)
-    chosen = tasks.held_out[: settings.eval_tasks] if settings.eval_tasks else tasks.held_out
-    jobs = evaluation_jobs(
-        chosen, through, settings.eval_episodes, settings.seed, settings.attempts
-    )
+    chosen, count = held_out_of(settings, tasks), settings.eval_episodes
+    jobs = evaluation_in(own, chosen, through, count, settings.seed, settings.attempts)
+    digests = {job.task.id: job.task.digest or content_digest(job.task) for job in jobs}
+    refuse_edited(settings.against, before, digests)
     relayed = settings.relaying.endpoint
     opening = _relayed(settings) if relayed else _loaded(settings, tasks, through, progress)
     with opening as (folder, background, run_episode):
-        if is_complete(folder.shard(name := shard_name("base", 0))):
-            log.warning("%s: holds an evaluation, which this one will replace", folder.path)
+        journal = Journal(folder, _subject(settings, digests), run_episode)
         with progress.counting("evaluation", len(jobs)) as advance:
-            episodes = background.wait(all_of(map(run_episode, jobs), advance))
+            episodes = background.wait(all_of(map(journal.run, range(len(jobs)), jobs), advance))
         report_failures(episodes)
-        folder.evaluations.keep(lambda record: False)
-        write_shard(folder.shard(name), episodes)
-        result = evaluation("base", 0, episodes, load_space(settings.space))
+        number = max((line["step"] + 1 for line in folder.evaluations.read()), default=0)
+        write_shard(folder.shard(shard_name("base", number)), episodes)
+        space, total = load_space(settings.space), len(tasks.held_out)
+        result = evaluation("base", number, episodes, space, total, {each.id for each in own})
         if before:
             result = replace(result, comparison=compare(settings.against, before, episodes))
         if settings.judging.judge_url and settings.behaviours:
@@ -64,8 +79,34 @@ def evaluate(settings: Evaluating, progress: Progress) -> Evaluation:
                 labelling = label_behaviours(episodes, settings.judging, advance)
                 result = replace(result, behaviours=background.wait(labelling))
         folder.evaluations.append(result)
+        journal.clear()
     progress.evaluated(result)
     return result
+
+
+def _trained_in(model: str) -> str:
+    """If the model is a run, or lies in one. Code that a folder names is never loaded unasked."""
+    place = place_of(model)
+    runs = (RunFolder(each) for each in (place, place.parent, place.parent.parent))
+    if not (model and names_in(place) and (run := next((r for r in runs if r.is_begun()), None))):
+        return ""
+    spec = str(run.settings().get("harnesses", "")) if run.verb() == "train" else ""
+    if run.settings().get("space") or not all(
+        name.strip() in ("plain", "train", "held_out", "all") or name.strip().isdecimal()
+        for name in filter(None, spec.split(","))
+    ):
+        log.info("%s trained in %s; name it in --harnesses to evaluate there", run.path, spec)
+        return ""
+    return spec
+
+
+def _subject(settings: Evaluating, tasks: dict[str, str]) -> object:
+    """All that must be the same for a stopped evaluation to go on."""
+    model = place_of(settings.policy.model)
+    weights = [each for name in _WEIGHTS for each in model.glob(name)]
+    stamps = sorted((each.name, each.stat().st_mtime) for each in weights)
+    free = (*MAY_ALWAYS_CHANGE, *_MAY_CHANGE)
+    return [{k: str(v) for k, v in flattened(settings).items() if k not in free}, tasks, stamps]
 
 
 def _check(settings: Evaluating) -> None:

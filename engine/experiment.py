@@ -13,7 +13,14 @@ from whiffletree.engine import pod
 from whiffletree.engine.export import describe_model
 from whiffletree.engine.model import Decoder
 from whiffletree.engine.policy import OpenPolicy, open_policy
-from whiffletree.engine.preparing import Progress, checked_tasks, fitted_to, harnesses_of
+from whiffletree.engine.preparing import (
+    Progress,
+    checked_tasks,
+    fitted_to,
+    harnesses_of,
+    held_out_of,
+    trained_in,
+)
 from whiffletree.engine.publishing import Publisher, open_publisher
 from whiffletree.engine.settings import (
     MAY_ALWAYS_CHANGE,
@@ -26,7 +33,7 @@ from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.sampler import Sampler
-from whiffletree.rollout.assignment import evaluation_jobs
+from whiffletree.rollout.assignment import evaluation_in
 from whiffletree.rollout.background import Background, open_background
 from whiffletree.rollout.cluster import open_cluster
 from whiffletree.rollout.episode import Episode
@@ -111,13 +118,20 @@ class Workbench:
             pod.lead(lambda: self._evaluate(stage, step, through, count))
 
     def _evaluate(self, stage: Stage, step: int, through: Sequence[Harness], count: int) -> None:
-        earlier = self.evaluations()
-        jobs = evaluation_jobs(self.tasks.held_out, through, count, self.settings.seed)
+        earlier, settings = self.evaluations(), self.settings
+        assert isinstance(settings, Evaluating | Training)
+        own = (
+            trained_in(settings, settings.harnesses, settings.eval_harnesses)
+            if isinstance(settings, Training)
+            else []
+        )
+        jobs = evaluation_in(own, held_out_of(settings, self.tasks), through, count, settings.seed)
         with self.progress.counting(name := shard_name(stage, step), count) as advance:
             episodes = self.background.wait(all_of(map(self.run_episode, jobs), advance))
         self.rest()
         self.store(name, episodes)
-        result = evaluation(stage, step, episodes, load_space(self.settings.space))
+        space, total = load_space(settings.space), len(self.tasks.held_out)
+        result = evaluation(stage, step, episodes, space, total, {each.id for each in own})
         if starts := [each.stage for each in earlier if each.stage in ("base", "warm_start")]:
             start = self.folder.shard(shard_name(starts[-1], 0))
             before = read_shard(start, prompts=False).episodes

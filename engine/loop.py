@@ -39,6 +39,7 @@ from whiffletree.engine.imitation import Teacher
 from whiffletree.engine.learning import check_packs, initial_state, learn, pack_length, sft_step
 from whiffletree.engine.mesh import make_mesh
 from whiffletree.engine.model import Decoder
+from whiffletree.engine.preparing import with_eval_harnesses
 from whiffletree.engine.publishing import check_same_network
 from whiffletree.engine.settings import Training
 from whiffletree.engine.throughput import profiled_steps, profiling
@@ -71,6 +72,7 @@ def train(settings: Training, progress: Progress) -> list[Evaluation]:
 
 
 def _train(settings: Training, progress: Progress) -> list[Evaluation]:
+    settings = with_eval_harnesses(settings)
     harnesses = harnesses_of("harnesses", settings.harnesses, settings)
     held_out = harnesses_of("eval_harnesses", settings.eval_harnesses, settings)
     settings = fitted_to(used := [*harnesses, *held_out], settings)

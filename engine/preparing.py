@@ -11,11 +11,13 @@ from whiffletree.harness_space.clis.launcher import Cli
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space, select_harnesses
 from whiffletree.proxy.errors import InputError
+from whiffletree.rollout.assignment import evaluation_sample
 from whiffletree.rollout.evaluation import Evaluation
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.running import check_ready, refuse_unrunnable
-from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.task import Task, TaskSet
 from whiffletree.rollout.tasks import load_tasks
+from whiffletree.rollout.tasks.mixing import Mixture
 
 
 class Progress(Protocol):
@@ -39,6 +41,36 @@ def harnesses_of(flag: str, spec: str, settings: Experiment) -> list[Harness]:
     return harnesses
 
 
+def evaluated_in(trained: str) -> str:
+    """The default harnesses of an evaluation. The design `train` is there to be held out from."""
+    return "held_out" if trained in ("", "train") else f"{trained},held_out"
+
+
+def with_eval_harnesses(settings: Training) -> Training:
+    if settings.eval_harnesses:
+        return settings
+    return replace(
+        settings, eval_harnesses=evaluated_in("" if _is_old(settings) else settings.harnesses)
+    )
+
+
+def held_out_of(settings: Evaluating | Training, tasks: TaskSet) -> Sequence[Task]:
+    """A run that began by evaluating the first tasks goes on so, for its stages to pair."""
+    if isinstance(settings, Evaluating):
+        return evaluation_sample(tasks.held_out, settings.eval_tasks or len(tasks.held_out))
+    return tasks.held_out[: settings.eval_episodes] if _is_old(settings) else tasks.held_out
+
+
+def trained_in(settings: Experiment, trained: str, evaluated: str) -> list[Harness]:
+    """Those that get half of an evaluation's episodes."""
+    is_default = evaluated == evaluated_in(trained) != "held_out"
+    return harnesses_of("harnesses", trained, settings) if is_default else []
+
+
+def _is_old(settings: Experiment) -> bool:
+    return bool(settings.run_dir) and RunFolder(settings.run_dir).has_first_rules()
+
+
 def fitted_to[S: Experiment](harnesses: Sequence[Harness], settings: S) -> S:
     """With the context, and the packs, that outside CLIs were promised."""
     rollouts, context = settings.rollouts, settings.rollouts.cli_max_context
@@ -51,11 +83,13 @@ def fitted_to[S: Experiment](harnesses: Sequence[Harness], settings: S) -> S:
 
 
 def checked_tasks(settings: Experiment, harnesses: Sequence[Harness]) -> TaskSet:
-    by_id = bool(settings.run_dir) and RunFolder(settings.run_dir).has_first_rules()
-    tasks = load_tasks(settings.tasks, settings.judging, split_by_id=by_id)
+    tasks = load_tasks(settings.tasks, settings.judging, split_by_id=_is_old(settings))
     # Of tasks made on demand, the first stands for all.
-    splits = [s if isinstance(s, list | tuple) else s[:1] for s in (tasks.train, tasks.held_out)]
-    some = [task for split in splits for task in split]
+    splits = [tasks.train, tasks.held_out]
+    parts = [
+        p for s in splits for p in ([p for _, p in s.parts] if isinstance(s, Mixture) else [s])
+    ]
+    some = [task for p in parts for task in (p if isinstance(p, list | tuple) else p[:1])]
     if settings.ray_address:  # each worker checks its own machine
         refuse_unrunnable(some, [], settings.rollouts.sandbox)
     else:
@@ -68,7 +102,7 @@ def checked_tasks(settings: Experiment, harnesses: Sequence[Harness]) -> TaskSet
         and not tasks.held_out
     ):
         raise InputError(
-            f"{settings.tasks}: no task is held out for evaluation; give some the split "
-            "`held_out`, or train with --eval_episodes=0"
+            f"{settings.tasks}: no task is held out for evaluation; add :held_out=FILE or "
+            ":held_out=all, give some the split `held_out`, or train with --eval_episodes=0"
         )
     return tasks

@@ -87,7 +87,7 @@ class Experiment(Struct, frozen=True, kw_only=True):
     """What `train`, `collect` and `evaluate` share."""
 
     run_dir: Annotated[str, _says("The run's folder. The same command resumes it.")] = ""
-    tasks: Annotated[str, _says("`builtin`, a file or folder of tasks, or file.py:function.")] = (
+    tasks: Annotated[str, _says("`builtin`, a file, a folder, hf:NAME or file.py:function.")] = (
         "builtin"
     )
     space: Annotated[str, _says("file.py:name of a harness space of your own.")] = ""
@@ -103,10 +103,13 @@ type _EvalEpisodes = Annotated[_Count, _says("Episodes in each evaluation, on he
 
 
 class Evaluating(Experiment, frozen=True, kw_only=True):
-    harnesses: Annotated[str, _says("Sets, ids, CLIs or files, comma-separated.")] = "held_out"
+    harnesses: Annotated[
+        str, _says("Sets, ids, CLIs or files. Unset, held_out and those that a run trained in.")
+    ] = ""
     eval_episodes: _EvalEpisodes = 144
     eval_tasks: Annotated[
-        _Count, _says("Use only so many tasks, so that each meets more harnesses; 0 for all.")
+        _Count,
+        _says("Use a sample of so many tasks, so that each meets more harnesses; 0 for all."),
     ] = 0
     attempts: Annotated[_Size, _says("Runs each of --eval_episodes so often, for pass@k.")] = 1
     against: Annotated[str, _says("A run, or an evaluation's shard, to compare with.")] = ""
@@ -132,7 +135,10 @@ class Training(Collecting, frozen=True, kw_only=True):
         float, _says("With --shards, SFT imitates only episodes with at least this reward.")
     ] = 1.0
     eval_episodes: _EvalEpisodes = 144
-    eval_harnesses: Annotated[str, _says("Evaluated in.")] = "held_out"
+    eval_harnesses: Annotated[
+        str,
+        _says("Harnesses to evaluate in. Unset, held_out and those named in --harnesses."),
+    ] = ""
     eval_every: Annotated[_Count, _says("Steps between evaluations; 0 for first and last.")] = 0
     algorithm: Annotated[Literal["grpo", "ppo", "sft"], _says("What each step does.")] = "grpo"
     learning_rate: Annotated[_Rate, _says("Of the algorithm's steps.")] = 1e-6

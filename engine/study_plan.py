@@ -20,6 +20,7 @@ from whiffletree.rollout.storage import Place, place_of
 
 
 class Studying(Training, frozen=True, kw_only=True):
+    eval_harnesses: Annotated[str, Meta(description="Harnesses to evaluate in.")] = "held_out"
     seeds: Annotated[int, Meta(ge=1, description="Training seeds, counted from --seed.")] = 3
     base_harness: Annotated[
         str, Meta(description="The single arm's. Unset, that in which every level is 0.")

@@ -102,6 +102,23 @@ def _sampled(tasks: Sequence[Task], size: int) -> list[int]:
     return list(drawn)
 
 
+def evaluation_in(
+    trained: Sequence[Harness],
+    tasks: Sequence[Task],
+    harnesses: Sequence[Harness],
+    count: int,
+    seed: int,
+    attempts: int = 1,
+) -> list[Job]:
+    """Half of the episodes go to those of `harnesses` that were `trained` in, however few."""
+    ids = {each.id for each in trained}
+    own, others = ([h for h in harnesses if (h.id in ids) == wanted] for wanted in (True, False))
+    if not own or not others:
+        return evaluation_jobs(tasks, harnesses, count, seed, attempts)
+    at_home = evaluation_jobs(tasks, own, count - count // 2, derive_seed(seed, "own"), attempts)
+    return at_home + evaluation_jobs(tasks, others, count // 2, seed, attempts)
+
+
 def evaluation_jobs(
     tasks: Sequence[Task], harnesses: Sequence[Harness], count: int, seed: int, attempts: int = 1
 ) -> list[Job]:

@@ -1,10 +1,12 @@
 """Two evaluations, compared on the tasks that they share."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
+from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.intervals import Change, means_by, paired_change
 
@@ -27,10 +29,31 @@ class Comparison(msgspec.Struct, frozen=True):
     tool_calls: Paired | None
     """Of the episodes that passed, on the tasks that both solved."""
     sampled_tokens: Paired | None
+    reward: Paired | None = None
+    by_ids: bool = True
+    """One of the two stores no digests of its tasks, so an edited task would go unseen."""
+
+
+def refuse_edited(against: str, before: Sequence[Episode], now: Mapping[str, str]) -> None:
+    """`now` has the digest of each task, by its id."""
+    edited = {
+        each.task
+        for each in before
+        if each.task_digest and now.get(each.task) not in (None, "", each.task_digest)
+    }
+    if edited:
+        raise InputError(
+            f"--against={against}: tasks differ under the same ids ({len(edited)}, such as "
+            f"{min(edited)!r}); evaluate both models on the same tasks"
+        )
 
 
 def compare(against: str, before: Sequence[Episode], after: Sequence[Episode]) -> Comparison:
-    scored = [[each for each in run if each.reward is not None] for run in (before, after)]
+    by_ids = not all(each.task_digest for each in (*before, *after))
+    scored = [
+        [e if by_ids else replace(e, task=e.task_digest) for e in run if e.reward is not None]
+        for run in (before, after)
+    ]
     solved = [[each for each in run if passed(each)] for run in scored]
     old, new = ({(each.task, each.harness) for each in run} for run in scored)
     alike = not old.isdisjoint(new)
@@ -52,6 +75,8 @@ def compare(against: str, before: Sequence[Episode], after: Sequence[Episode]) -
         paired(scored, passed, 1.0),
         paired(solved, lambda episode: episode.tool_calls),
         paired(solved, lambda episode: episode.sampled_tokens),
+        paired(scored, lambda episode: episode.reward or 0.0),
+        by_ids,
     )
 
 

@@ -84,7 +84,9 @@ def component_effects(outcomes: Iterable[Outcome], space: Space) -> list[Effect]
         if np.isfinite(half):
             component, kind = components[at][0], type(components[at][1][level])
             name = _NAMES.get(kind, f"{component} level {level} ({kind.__name__})")
-            within = (min(1.0, max(-1.0, each)) for each in (mean, mean - half, mean + half))
+            # Rounded, since the last bits differ from one BLAS to another.
+            ends = (mean, mean - half, mean + half)
+            within = (round(min(1.0, max(-1.0, each)), 9) for each in ends)
             effects.append(Effect(component, level, name, *within))
     return effects
 

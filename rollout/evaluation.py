@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 import msgspec
@@ -13,7 +13,7 @@ from whiffletree.harness_space.space import STANDARD, Space
 from whiffletree.rollout.behaviours import Behaviours
 from whiffletree.rollout.comparison import Comparison, compare, passed
 from whiffletree.rollout.effects import Effect, component_effects
-from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.episode import Episode, with_broken_ranked_last
 from whiffletree.rollout.intervals import Estimate, means_by, share
 from whiffletree.rollout.invalid_calls import CallCounts, count_calls
 
@@ -33,6 +33,9 @@ class Score(msgspec.Struct, frozen=True):
     pass_at_k: dict[int, Estimate] = {}
     """For k above 1, where every task had that many attempts in each of its harnesses."""
     calls: CallCounts | None = None
+    tasks: int | None = None
+    """How many were scored."""
+    verifier_errors: int = 0
 
 
 class Gain(msgspec.Struct, frozen=True):
@@ -61,6 +64,11 @@ class Evaluation(Score, frozen=True, kw_only=True):
     effects: list[Effect] = []
     comparison: Comparison | None = None
     behaviours: Behaviours | None = None
+    held_out_tasks: int | None = None
+    """How many there were to choose from."""
+    sources: dict[str, Score] = {}
+    trained_in: Score | None = None
+    """Of the episodes in harnesses that were trained in, if only some were."""
 
 
 def shard_name(stage: Stage, step: int) -> str:
@@ -68,21 +76,33 @@ def shard_name(stage: Stage, step: int) -> str:
 
 
 def evaluation(
-    stage: Stage, step: int, episodes: Sequence[Episode], space: Space = STANDARD
+    stage: Stage,
+    step: int,
+    episodes: Sequence[Episode],
+    space: Space = STANDARD,
+    held_out_tasks: int | None = None,
+    trained_in: Collection[str] = (),
 ) -> Evaluation:
     """All that needs neither a judge nor another run."""
-    through = collections.defaultdict(list)
-    for episode in episodes:
-        through[episode.harness].append(episode)
+    episodes = with_broken_ranked_last(episodes)
+    at_home = [each for each in episodes if each.harness in trained_in]
     return Evaluation(
         **msgspec.structs.asdict(score(episodes)),
         stage=stage,
         step=step,
-        harnesses={name: score(through[name]) for name in sorted(through)},
+        harnesses=_scores_by(episodes, lambda each: each.harness),
         trainable=all(episode.trainable for episode in episodes),
         spread=spread(episodes),
         effects=component_effects(episodes, space),
+        held_out_tasks=held_out_tasks,
+        sources=_scores_by(episodes, lambda each: each.source),
+        trained_in=score(at_home) if 0 < len(at_home) < len(episodes) else None,
     )
+
+
+def _scores_by(episodes: Sequence[Episode], key: Callable[[Episode], str]) -> dict[str, Score]:
+    names = sorted(set(filter(None, map(key, episodes))))
+    return {name: score([each for each in episodes if key(each) == name]) for name in names}
 
 
 def score(episodes: Sequence[Episode]) -> Score:
@@ -101,7 +121,10 @@ def score(episodes: Sequence[Episode]) -> Score:
     has_texts = any(call.messages for each in scored for call in each.calls)  # old shards may not
     calls = count_calls(scored) if has_texts else None
     pass_at_k = dict(zip(ks[1:], more, strict=True))
-    return Score(once.mean, once.low, once.high, reward, len(scored), failed, pass_at_k, calls)
+    tasks, broken = len({each.task for each in scored}), sum(e.verifier_error for e in scored)
+    return Score(
+        once.mean, once.low, once.high, reward, len(scored), failed, pass_at_k, calls, tasks, broken
+    )
 
 
 def _pass_at(k: int, attempts: dict[tuple[str, str], list[bool]]) -> Estimate:

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from whiffletree.proxy.errors import InfrastructureError
-from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.episode import Episode, are_tied
+from whiffletree.rollout.intervals import means_by
 from whiffletree.rollout.shards import Shard
 from whiffletree.rollout.tree import calls_of, sequence_tokens
 
@@ -45,10 +46,20 @@ def report_failures(episodes: Sequence[Episode]) -> None:
 def batch_metrics(shard: Shard) -> dict[str, Any]:
     episodes = shard.episodes
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    groups = collections.defaultdict(list)
+    for each in episodes:
+        if each.reward is not None:
+            groups[each.task, each.harness].append(each.reward)
+    by_source = means_by(
+        (e.source, e.reward) for e in episodes if e.source and e.reward is not None
+    )
     return {
         "reward_mean": statistics.fmean(rewards),
         "episodes": len(rewards),
         "failed_episodes": len(episodes) - len(rewards),
+        "verifier_errors": sum(episode.verifier_error for episode in episodes),
+        "mixed_groups": statistics.fmean(not are_tied(each) for each in groups.values()),
+        **({"source_rewards": by_source} if by_source else {}),
         "tree_tokens": len(shard.tree.token),
         "sequence_tokens": sequence_tokens(shard.tree, episodes),
         "sampled_tokens": len(shard.tree.rows.node),

@@ -49,7 +49,8 @@ class StoredEvaluation:
         for line in logged_evaluations(self._run):
             if (line.stage, line.step) == (self._stage, self._step):
                 effects = line.effects if self._has_own_space else fresh.effects
-                fresh = replace(fresh, gain=line.gain, behaviours=line.behaviours, effects=effects)
+                kept = ("gain", "behaviours", "held_out_tasks", "trained_in")
+                fresh = replace(fresh, effects=effects, **{key: getattr(line, key) for key in kept})
         return fresh
 
 

@@ -18,12 +18,17 @@ if TYPE_CHECKING:  # it would slow the start of every verb
 _notices = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _STARTED = time.monotonic()
 _QUIET_SECONDS = 30
+SCORE_COLUMNS = ("pass@1", "95% interval", "mean reward", "episodes")
 
 
 def notice(text: str) -> None:
     minutes, seconds = divmod(int(time.monotonic() - _STARTED), 60)
-    text = "".join(each if each.isprintable() or each == "\n" else " " for each in text)
-    _notices.print(f"[{minutes:2}:{seconds:02}] {text}")
+    _notices.print(f"[{minutes:2}:{seconds:02}] {printable(text)}")
+
+
+def printable(text: str) -> str:
+    """Without what a terminal would take as a command."""
+    return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
 
 class Notices(logging.Handler):
@@ -65,6 +70,9 @@ class Terminal:
         parts = [f"{stage} {metrics['step']}/{total}"]
         if "logprob_gap" in metrics or "loss" not in metrics:
             parts.append(f"reward {metrics['reward_mean']:.2f}")
+            parts += [f"{k} {v:.2f}" for k, v in metrics.get("source_rewards", {}).items()]
+        if metrics.get("verifier_errors"):
+            parts.append(f"verifier errors {metrics['verifier_errors']}")
         if "logprob_gap" in metrics:
             parts.append(f"gap {metrics['logprob_gap']:.0e}")
         if "loss" in metrics:
@@ -73,9 +81,16 @@ class Terminal:
         notice("  ".join(parts))
 
     def evaluated(self, result: "Evaluation") -> None:
-        rate, interval, episodes = score_cells(result)
+        rate, interval, reward, episodes = score_cells(result)
         subject = self._model or result.stage
         parts = [f"{subject}: pass@1 {rate} ({interval}) over {episodes} episodes"]
+        parts += [f"mean reward {reward}", tasks_tried(result)]
+        apart = {"in the harnesses trained in": result.trained_in} if result.trained_in else {}
+        for name, each in (apart | result.sources).items():
+            rate, _, reward, _ = score_cells(each)
+            parts.append(f"{name}: pass@1 {rate}, mean reward {reward}")
+        if result.verifier_errors:
+            parts.append(f"verifier errors {result.verifier_errors}")
         if result.calls and result.calls.invalid:
             parts.append(f"invalid calls {result.calls.invalid}")
         if result.spread and result.spread.gap > result.spread.by_chance:
@@ -88,8 +103,14 @@ def score_cells(score: "Score") -> list[str]:
         score.failed_episodes
     )
     if score.pass_at_1 is None:
-        return ["-", "-", episodes]
-    return [f"{score.pass_at_1:.2f}", f"{score.low:.2f} to {score.high:.2f}", episodes]
+        return ["-", "-", "-", episodes]
+    interval = f"{score.low:.2f} to {score.high:.2f}"
+    return [f"{score.pass_at_1:.2f}", interval, f"{score.reward_mean:z.2f}", episodes]
+
+
+def tasks_tried(result: "Evaluation") -> str:
+    total = f" of {result.held_out_tasks}" if result.held_out_tasks else ""
+    return f"{result.tasks}{total} held-out tasks"
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -97,7 +118,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for column in columns:
         table.add_column(column, overflow="fold")
     for row in rows:
-        table.add_row(*map(Text, row))  # as Text, brackets in a cell are not markup
+        table.add_row(*(Text(printable(cell)) for cell in row))  # as Text, brackets are no markup
     console = Console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)

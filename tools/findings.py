@@ -6,23 +6,23 @@ from whiffletree.rollout.effects import Effect
 from whiffletree.rollout.evaluation import Evaluation, Score, Spread
 from whiffletree.rollout.intervals import Estimate
 from whiffletree.rollout.invalid_calls import CallCounts
-from whiffletree.tools.display import print_table, score_cells
+from whiffletree.tools.display import SCORE_COLUMNS, print_table, score_cells, tasks_tried
 
 
 def print_findings(result: Evaluation) -> None:
     k = max(result.pass_at_k, default=0)
-    print_table(
-        [
-            "harness",
-            "pass@1",
-            "95% interval",
-            "episodes",
-            *[f"pass@{k}"] * bool(k),
-            "invalid calls",
-        ],
-        ([name, *_cells(each, k)] for name, each in [*result.harnesses.items(), ("all", result)]),
-    )
-    print()
+    columns = [*SCORE_COLUMNS, *[f"pass@{k}"] * bool(k), "invalid calls"]
+    apart = [("trained in", result.trained_in)] if result.trained_in else []
+    rows = [*result.harnesses.items(), *apart, ("all", result)]
+    print_table(["harness", *columns], ([name, *_cells(each, k)] for name, each in rows))
+    if result.sources:
+        print()
+        print_table(["source", *columns], ([n, *_cells(s, k)] for n, s in result.sources.items()))
+    print(f"\nScored on {tasks_tried(result)}.")
+    if result.verifier_errors:
+        print(
+            f"The verifier broke in {result.verifier_errors} episodes, which count as not passed."
+        )
     if len(result.pass_at_k) > 1:
         print(", ".join(f"pass@{k} {_ranged(each)}" for k, each in result.pass_at_k.items()))
     if result.spread:
@@ -92,6 +92,7 @@ def _print_comparison(comparison: Comparison) -> None:
     print(f"\nAgainst {comparison.against}, paired by {paired_by}:")
     rows = [
         ("pass@1", comparison.pass_at_1),
+        ("mean reward", comparison.reward),
         ("tool calls, both solved", comparison.tool_calls),
         ("sampled tokens, both solved", comparison.sampled_tokens),
     ]
@@ -99,6 +100,8 @@ def _print_comparison(comparison: Comparison) -> None:
         ["", "tasks", "there", "here", "change (95%)", "p"],
         ([name, *_paired_cells(each)] for name, each in rows if each),
     )
+    if comparison.by_ids:
+        print("The comparison went by ids: one side holds no digests of its tasks' content.")
 
 
 def _paired_cells(paired: Paired) -> list[str]:

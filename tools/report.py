@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.behaviours import label_behaviours
-from whiffletree.rollout.comparison import compare
+from whiffletree.rollout.comparison import compare, refuse_edited
 from whiffletree.rollout.judge import Judging, check_judging
 from whiffletree.tools.display import Terminal, notice, print_json
 from whiffletree.tools.findings import print_findings
@@ -34,6 +34,7 @@ def _report(flags: _Flags) -> None:
     stored = StoredEvaluation(flags.run_dir)
     result = stored.report()
     if before := baseline(flags.against):
+        refuse_edited(flags.against, before, {e.task: e.task_digest for e in stored.episodes})
         result = replace(result, comparison=compare(flags.against, before, stored.episodes))
     if flags.judging.judge_url:
         with Terminal().counting("behaviours", result.episodes) as advance:

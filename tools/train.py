@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from whiffletree.engine.settings import Training
 from whiffletree.rollout.evaluation import Gain
-from whiffletree.tools.display import Terminal, print_table, score_cells
+from whiffletree.tools.display import SCORE_COLUMNS, Terminal, print_table, score_cells
 from whiffletree.tools.script import run_script
 
 
@@ -17,7 +17,7 @@ def _train(settings: Training) -> None:
 
     if evaluations := loop.train(settings, Terminal()):
         print_table(
-            ["stage", "step", "pass@1", "95% interval", "episodes", "paired gain (95%)"],
+            ["stage", "step", *SCORE_COLUMNS, "paired gain (95%)"],
             ([e.stage, str(e.step), *score_cells(e), _gain_cell(e.gain)] for e in evaluations),
         )
     if pod.leads():

@@ -3,7 +3,7 @@ import collections
 import pytest
 
 from whiffletree.harness_space.selection import select_harnesses
-from whiffletree.rollout.assignment import Assignment, evaluation_jobs, training_jobs
+from whiffletree.rollout.assignment import Assignment, evaluation_in, evaluation_jobs, training_jobs
 
 TRAIN, TASKS = select_harnesses("train"), range(1000)
 
@@ -73,3 +73,17 @@ def test_attempts_repeat_the_same_pairs_under_new_seeds():
     assert thrice[::3] == once
     assert [(job.task, job.harness) for job in thrice[2::3]] == [(j.task, j.harness) for j in once]
     assert len({job.seed for job in thrice}) == 60
+
+
+def test_an_evaluation_samples_the_whole_set_alike_under_any_seed():
+    small, large = (
+        evaluation_jobs(TASKS, TRAIN, count, seed) for count, seed in ((50, 0), (200, 1))
+    )
+    assert [(j.task, j.harness) for j in small] == [(j.task, j.harness) for j in large[:50]]
+    assert {job.task // 100 for job in large} == set(range(10))
+
+
+def test_the_harness_that_was_trained_in_gets_half_of_an_evaluation():
+    both = select_harnesses("plain,held_out")
+    counts = collections.Counter(j.harness.id for j in evaluation_in(both[:1], TASKS, both, 37, 0))
+    assert counts.pop("plain") == 19 and list(counts.values()) == [1] * 18

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 import types
 import urllib.request
 
@@ -142,9 +143,69 @@ def test_a_dead_endpoint_is_an_error_that_leaves_the_earlier_result(tmp_path, ve
         again = json.loads(verb(evaluate, *flags, f"--against={tmp_path}").out)
     assert (first["comparison"], again["comparison"]["pass_at_1"]["change"]["mean"]) == (None, 0)
     printed = verb(evaluate, *flags)
-    assert (printed.out, read_lines(tmp_path / "evaluations.jsonl")) == ("", [again])
+    assert (printed.out, read_lines(tmp_path / "evaluations.jsonl")) == ("", [first, again])
     assert "16 of 16 episodes failed" in printed.err
-    assert "which this one will replace" in printed.err
+    assert read_shard(tmp_path / SHARD).episodes and again["step"] == 1
+
+
+def questions(path, answers):
+    rows = [{"id": n, "question": f"Say {n}.", "answer": a} for n, a in enumerate(answers)]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return f"--tasks={path}:held_out=all"
+
+
+def says_yes(body):
+    return completion("\\boxed{yes}")
+
+
+def test_a_sorted_file_is_sampled_and_an_edited_one_is_not_compared(tmp_path, verb):
+    with serving(endpoint(says_yes)) as server:
+        flags = f"--endpoint={server.url}", "--model=m", "--harnesses=plain", "--eval_episodes=60"
+        tasks = questions(tmp_path / "q.jsonl", ["yes"] * 100 + ["no"] * 100)
+        printed = verb(evaluate, *flags, tasks, f"--run_dir={tmp_path / 'a'}")
+        result = json.loads(verb(report, f"--run_dir={tmp_path / 'a'}", "--json").out)
+        assert result["low"] < 0.5 < result["high"] and "60 of 200 held-out" in printed.out
+        assert f"mean reward {result['pass_at_1']:.2f}" in printed.err
+        assert "tools" not in server.asked[0].body and len(server.asked[0].body["messages"]) == 1
+
+        questions(tmp_path / "q.jsonl", ["yes"] * 200)
+        flags += tasks, f"--run_dir={tmp_path / 'b'}"
+        assert "differ under the same ids" in verb(evaluate, *flags, f"--against={tmp_path}/a").err
+        assert len(server.asked) == 60
+        verb(evaluate, *flags)
+    printed = verb(report, f"--run_dir={tmp_path / 'b'}", f"--against={tmp_path / 'a'}")
+    assert "differ under the same ids" in printed.err and not printed.out
+
+
+def test_each_source_is_scored_apart(tmp_path, verb):
+    questions(tmp_path / "a.jsonl", ["yes"] * 3)
+    (tmp_path / "b.csv").write_text("question,answer\nIs it?,no")
+    mix = '[easy]\ntasks = "a.jsonl:held_out=all"\n[hard]\ntasks = "b.csv"\nheld_out = "all"'
+    (tmp_path / "mix.toml").write_text(mix)
+    with serving(endpoint(says_yes)) as server:
+        flags = f"--endpoint={server.url}", "--model=m", "--harnesses=plain", "--eval_episodes=4"
+        verb(evaluate, *flags, f"--tasks={tmp_path}/mix.toml", f"--run_dir={tmp_path}/run")
+    printed = verb(report, f"--run_dir={tmp_path}/run").out
+    assert re.search(r"easy +1.00 .* 3 .*\nhard +0.00 .* 1 ", printed)
+
+
+def test_a_killed_evaluation_goes_on_from_the_episodes_that_it_finished(tmp_path):
+    def dies_at_the_seventh(body):
+        if len(server.asked) == 7:
+            while len(list(tmp_path.glob("run/unfinished*/*.json"))) < 6:
+                time.sleep(0.01)
+            first.kill()
+        return says_yes(body)
+
+    with serving(endpoint(dies_at_the_seventh)) as server:
+        command = [*COMMAND, "evaluate", f"--endpoint={server.url}", "--model=m", "--json"]
+        command += ["--harnesses=plain", "--eval_episodes=10", "--concurrency=1"]
+        command += [questions(tmp_path / "q.jsonl", ["yes"] * 10), f"--run_dir={tmp_path}/run"]
+        first = subprocess.Popen(command)
+        assert first.wait() == -9
+        result = json.loads(subprocess.check_output(command))
+    assert (result["episodes"], result["tasks"], len(server.asked)) == (10, 10, 11)
+    assert not list(tmp_path.glob("run/unfinished*"))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,8 @@ function series() {
     for (const [name, value] of Object.entries(metrics)) {
       if (typeof value === "number") found.set(name, (each) => each[name]);
       else if (value?.constructor === Object) {
-        for (const part in value) found.set(`${name}.${part}`, (each) => each[name] && (each[name][part] ?? 0));
+        const absent = name === "source_rewards" ? NaN : 0;
+        for (const part in value) found.set(`${name}.${part}`, (each) => each[name] && (each[name][part] ?? absent));
       }
     }
   }
@@ -73,8 +74,9 @@ function evaluations() {
   const chosen = run.evaluations.find((each) => shardOf(each) === state.evaluation) ?? run.evaluations.at(-1);
   const cells = (score, origin) => [
     interval({ mean: score.pass_at_1, low: score.low, high: score.high, origin }),
-    percent(score.pass_at_1), html.span("dim", range(score)), html.span("dim", count(score.episodes))];
-  const heads = ["", "pass@1", "95% interval", "n"];
+    percent(score.pass_at_1), html.span("dim", range(score)), figure(score.reward_mean),
+    html.span("dim", count(score.episodes))];
+  const heads = ["", "pass@1", "95% interval", "reward", "n"];
   const stages = run.evaluations.map((each) => [
     html.a({ href: link({ evaluation: shardOf(each) }), "aria-current": each === chosen && "true" },
       shardTitle(shardOf(each)).replace("eval: ", "")),
@@ -83,8 +85,13 @@ function evaluations() {
     .map(([harness, score]) => [
       html.a({ class: "mono", tip: harnessTip(harness), href: link(episodesWith({ scope: shardOf(chosen), harness })) }, harness),
       ...cells(score, chosen.pass_at_1)]);
+  const sources = Object.entries(chosen.sources ?? {}).map(([source, score]) => [
+    html.a({ href: link(episodesWith({ scope: shardOf(chosen), search: `${source}:` })) }, source),
+    ...cells(score, chosen.pass_at_1)]);
+  const tried = chosen.held_out_tasks ? `${count(chosen.tasks)} of ${count(chosen.held_out_tasks)} ` : "";
   return [
-    card("Evaluations", "on held-out tasks", table([run.verb === "evaluate" ? "" : "stage", ...heads], stages)),
+    card("Evaluations", `on ${tried}held-out tasks`, table([run.verb === "evaluate" ? "" : "stage", ...heads], stages)),
+    sources.length > 0 && card("By source", shardTitle(shardOf(chosen)), table(["source", ...heads], sources)),
     card("By harness", `${shardTitle(shardOf(chosen))}, worst first`, table(["harness", ...heads], harnesses))];
 }
 

@@ -36,7 +36,7 @@ const stageOf = (shard) => shard.split("-")[0];
 const stepOf = (shard) => (stageOf(shard) === "episode" ? 0 : Number(shard.split("-").at(-1)) || 0);
 
 function timeOf(shard) {
-  if (shard.startsWith("eval-base")) return -2;
+  if (shard.startsWith("eval-base")) return -2 - 1 / (1 + stepOf(shard));
   if (stageOf(shard) === "warm_start") return -1 / (1 + stepOf(shard));
   return stepOf(shard) + (stageOf(shard) === "eval" ? 0.5 : 0);
 }
@@ -46,7 +46,7 @@ export const shardOf = ({ stage, step }) => `eval-${stage}-${String(step).padSta
 export function shardTitle(shard) {
   const [stage, kind] = shard.split("-");
   const step = stepOf(shard);
-  if (run.verb === "evaluate") return "evaluation"; // stored as stage base, whatever the model
+  if (run.verb === "evaluate") return `evaluation${step ? ` ${step + 1}` : ""}`; // stored as stage base, whatever the model
   if (stage === "eval") return `eval: ${words(kind ?? "")}${step ? ` ${step}` : ""}`;
   return stage === "step" || stage === "warm_start" ? `${words(stage)} ${step}` : shard;
 }
