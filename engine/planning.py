@@ -1,32 +1,41 @@
-"""Compiles a run's training step for a TPU slice, with no TPU and no weights, to see if it fits."""
+"""Compiles a run's step and sampler, with no accelerator and no weights, to see if they fit."""
 
 import collections
-import importlib.util
 import logging
 import math
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import msgspec
 import numpy as np
-from jax._src import cloud_tpu_init
-from jax.experimental import topologies
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
 
 from whiffletree.engine import trainer
 from whiffletree.engine.adapters import adapted
 from whiffletree.engine.architecture import Architecture
 from whiffletree.engine.attention import attention_path
+from whiffletree.engine.experts import grouped_path
 from whiffletree.engine.learning import check_packs, initial_state, pack_length, passes
-from whiffletree.engine.mesh import PACKS, check_divides, make_mesh, packs_at_once, sharding
+from whiffletree.engine.mesh import (
+    PACKS,
+    check_divides,
+    first_tensor_group,
+    host_mesh,
+    make_mesh,
+    packs_at_once,
+    sharding,
+)
 from whiffletree.engine.model import base_table, trainable
 from whiffletree.engine.packing import TreeBatch, pack_tree
+from whiffletree.engine.sampler import kernels
+from whiffletree.engine.sampler.device import abstract_arguments
 from whiffletree.engine.settings import Training
-from whiffletree.engine.weights import abstract_decoder
+from whiffletree.engine.topologies import GIB, devices_of, share_taken
+from whiffletree.engine.weights import abstract_decoder, gathered_shardings
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.sampler import Span
@@ -34,25 +43,42 @@ from whiffletree.rollout.tree import build_tree
 
 log = logging.getLogger(__name__)
 
-GIB = 2**30
+_MOST_SHARE = 0.9
+"""Of a GPU's memory. CUDA and NCCL need the rest."""
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
 )
+_KERNEL = re.compile(r'custom_call_target="(?:mosaic_gpu\w*|tpu_custom_call)"')
 # The compiler's ways of refusing. The first two sizes include the program's arguments.
 _TOO_MUCH = re.compile(r"(Used |HLO temporaries \(|Allocation \(size=)([\d.]+)([KMGT]?)")
 
 
 class Program(msgspec.Struct, frozen=True):
-    """One compiled part of the step."""
+    """One compiled part of the step, or of the sampler."""
 
     name: str
     fits: bool
     gib_per_chip: float
     """All that a chip holds while it runs."""
     compiler_flops: float | None = None
-    """On one chip, with each loop's body counted once; None if the compiler ran out of memory."""
+    """On one TPU, with each loop's body counted once; None on a GPU, or if memory ran out."""
     collectives: dict[str, int] = {}
     """Instructions in the program, of which those in a loop run many times."""
+    kernels: int = 0
+    """Calls of Pallas kernels in the program, counted in the same way."""
+
+
+class Sampler(msgspec.Struct, frozen=True):
+    """The embedded sampler, which takes turns with the step on some of the first host's chips."""
+
+    chips: int
+    cache_tokens: int
+    fits: bool
+    gib_per_chip: float
+    """Its copy of the weights, its cache and its temporaries."""
+    gib_with_state: float
+    """With the weights and moments that training leaves on those chips."""
+    programs: list[Program]
 
 
 class Plan(msgspec.Struct, frozen=True):
@@ -61,61 +87,51 @@ class Plan(msgspec.Struct, frozen=True):
     mesh: dict[str, int]
     pack_tokens: int
     attention: str
+    experts: str | None
     parameters: int
     fits: bool
     gib_per_chip: float
     gib_available: float
+    memory_share: float
+    """The share of a chip's memory that JAX takes, which is all that is available."""
     gib_state: float
     """The part that stays for a whole update: weights, moments and the summed gradient."""
     flops_per_pack: float
     """By arithmetic: the policy's forward and backward pass over one path that fills a pack."""
     programs: list[Program]
+    sampler: Sampler
     advice: list[str]
 
 
-class _Call(NamedTuple):
+class DeviceCall(NamedTuple):
     name: str
     function: Any
     arguments: tuple[Any, ...]
     idle: Any
     """What else is on the chips meanwhile."""
+    mesh: Mesh
 
-
-def tpu_devices(topology: str) -> Sequence[Any]:
-    """Devices that can be compiled for, and not run on."""
-    if not re.fullmatch(r"\w+:[1-9]\d?(x[1-9]\d?){1,2}", topology):  # libtpu crashes on a 0
-        raise InputError(f"--topology={topology}: name a slice, such as v5e:8x8 or v5p:4x4x4")
-    if not importlib.util.find_spec("libtpu"):
-        raise InfrastructureError("plan needs the TPU compiler: pip install 'jax[tpu]'")
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # else libtpu asks the cloud which machine this is
-    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")  # and complains of not knowing
-    os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-1")
-    os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # its lock guards chips; we use none
-    # Elsewhere JAX assumes an unreleased libtpu, and writes kernels in a form too new for ours.
-    cloud_tpu_init.running_in_cloud_tpu_vm = True
-    paired = {"chip_config_name": "megacore"} if topology.startswith("v4:") else {}
-    try:
-        return topologies.get_topology_desc(topology, "tpu", **paired).devices
-    except jax.errors.JaxRuntimeError as error:
-        raise InputError(f"--topology={topology}: {str(error).splitlines()[0]}") from error
+    def lowered(self) -> Any:
+        platform = {"gpu": "cuda", "tpu": "tpu"}[self.mesh.devices.flat[0].platform]
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):  # Pallas learns of the chip
+            return self.function.trace(*self.arguments).lower(lowering_platforms=(platform,))
 
 
 def plan(settings: Training, architecture: Architecture, topology: str) -> Plan:
     if (context := settings.rollouts.sampling.max_context) > architecture.max_positions:
         most = architecture.max_positions
         raise InputError(f"--max_context={context}: {settings.policy.model} allows at most {most}")
-    mesh = make_mesh(settings.policy.mesh, tpu_devices(topology))
+    mesh = make_mesh(settings.policy.mesh, devices_of(topology))
     architecture, length = adapted(architecture, settings.lora), pack_length(settings)
     check_divides(mesh, architecture)
     check_packs(settings, mesh)
     dtype = trainer.compute_dtype(settings.policy.dtype, mesh)
-    available = mesh.devices.flat[0].device_memory_bytes_limit / GIB
-    calls = list(_calls(settings, architecture, mesh))
-    with (
-        jax.sharding.use_abstract_mesh(mesh.abstract_mesh),  # where Pallas learns of the chip
-        jax.default_matmul_precision("highest" if dtype == jnp.float32 else None),
-    ):
+    share = share_taken(chip := mesh.devices.flat[0])
+    available = share * chip.device_memory_bytes_limit / GIB
+    calls = list(step_calls(settings, architecture, mesh))
+    with jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
         programs = [_compiled(call, available) for call in calls]
+        sampler = _sampler(settings, architecture, mesh, available)
     state = max(_gib((c.arguments, c.idle)) for c in calls if c.function is trainer.apply)
     found = Plan(
         topology=topology,
@@ -123,18 +139,42 @@ def plan(settings: Training, architecture: Architecture, topology: str) -> Plan:
         mesh={axis: size for axis, size in mesh.shape.items() if size > 1},
         pack_tokens=length,
         attention=attention_path(mesh, architecture.head_dim, dtype),
+        experts=grouped_path(mesh) if architecture.experts else None,
         parameters=sum(math.prod(weight.shape) for weight in base_table(architecture).values()),
         fits=all(each.fits for each in programs),
         gib_per_chip=max(each.gib_per_chip for each in programs),
         gib_available=round(available, 2),
+        memory_share=share,
         gib_state=round(state, 2),
         flops_per_pack=model_flops(architecture, length),
         programs=programs,
+        sampler=sampler,
         advice=[],
     )
-    if found.fits:
-        return found
-    return msgspec.structs.replace(found, advice=list(advice(found, settings, architecture)))
+    lines = [] if found.fits else list(advice(found, settings, architecture))
+    if not sampler.fits:
+        lines.append(
+            "the embedded sampler needs less with a lower --cache_tokens or a larger tensor in "
+            "--mesh; with SGLang servers it is not used"
+        )
+    return msgspec.structs.replace(found, advice=lines)
+
+
+def _sampler(
+    settings: Training, architecture: Architecture, mesh: Mesh, available: float
+) -> Sampler:
+    calls = list(sampler_calls(settings, architecture, mesh))
+    programs = [_compiled(call, available) for call in calls]
+    most = max(each.gib_per_chip for each in programs)
+    pool: kernels.Pool = calls[0].arguments[1]
+    return Sampler(
+        chips=calls[0].mesh.size,
+        cache_tokens=len(pool.hidden),
+        fits=all(each.fits for each in programs),
+        gib_per_chip=round(most - _gib(calls[0].idle), 2),
+        gib_with_state=most,
+        programs=programs,
+    )
 
 
 def model_flops(a: Architecture, tokens: int) -> float:
@@ -151,6 +191,8 @@ def model_flops(a: Architecture, tokens: int) -> float:
 def advice(found: Plan, settings: Training, architecture: Architecture) -> Iterator[str]:
     """What to change in a run that does not fit, with what costs least first."""
     sizes = collections.defaultdict(lambda: 1, found.mesh)
+    if found.memory_share * found.gib_per_chip / found.gib_available < _MOST_SHARE:
+        yield f"XLA_PYTHON_CLIENT_MEM_FRACTION={_MOST_SHARE} lets JAX take enough of each card"
     if settings.policy.dtype == "float32":
         yield "--dtype=bfloat16 halves the activations"
     if not settings.remat:
@@ -180,21 +222,52 @@ def advice(found: Plan, settings: Training, architecture: Architecture) -> Itera
         yield "a lower --max_context shortens the packs, and other chips have more memory"
 
 
-def _calls(settings: Training, architecture: Architecture, mesh: Mesh) -> Iterator[_Call]:
+def _cast(weights: Any, dtype: DTypeLike) -> Any:
+    return jax.tree.map(lambda x: x if x.dtype == dtype else x.update(dtype=dtype), weights)
+
+
+def _held(
+    settings: Training, architecture: Architecture, mesh: Mesh
+) -> tuple[trainer.TrainState, Any]:
+    """What stays on the chips for a whole run: the state, and the reference if there is one."""
+    dtype, reference = trainer.compute_dtype(settings.policy.dtype, mesh), None
+    if settings.algorithm != "sft" and settings.objective.kl_weight:
+        reference = _cast(abstract_decoder(architecture, mesh), dtype)
+    return initial_state(abstract_decoder(architecture, mesh, dtype), settings, mesh), reference
+
+
+def sampler_calls(
+    settings: Training, architecture: Architecture, mesh: Mesh
+) -> Iterator[DeviceCall]:
+    """What the embedded sampler runs, on the devices that `OpenPolicy.sampler` gives it."""
+    dtype, idle = (
+        trainer.compute_dtype(settings.policy.dtype, mesh),
+        _held(settings, architecture, mesh),
+    )
+    first = mesh.devices.flat[0].process_index
+    host = [chip for chip in mesh.devices.flat if chip.process_index == first]
+    own = first_tensor_group(mesh if len(host) == mesh.size else host_mesh(mesh, host))
+
+    def placed(weight: Any, where: NamedSharding) -> Any:
+        as_it_is = weight.dtype == dtype and own == mesh  # then there is no copy
+        return weight if as_it_is else weight.update(dtype=dtype, sharding=where)
+
+    model = jax.tree.map(placed, idle[0].model, gathered_shardings(idle[0].model, own))
+    limits = settings.rollouts.sampling.max_context, settings.policy.cache_tokens
+    prefill, decode = abstract_arguments(model, own, *limits)
+    yield DeviceCall("sampler prefill", kernels.extend, prefill, idle, own)
+    yield DeviceCall("sampler decoding", kernels.decode, decode, idle, own)
+
+
+def step_calls(settings: Training, architecture: Architecture, mesh: Mesh) -> Iterator[DeviceCall]:
     """What `learning.learn` runs on the devices, but for casts and the gradient's norm."""
     dtype = trainer.compute_dtype(settings.policy.dtype, mesh)
-
-    def for_compute(weights: Any) -> Any:
-        return jax.tree.map(lambda x: x if x.dtype == dtype else x.update(dtype=dtype), weights)
 
     def scalar(dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((), dtype, sharding=sharding(mesh))
 
-    state = initial_state(abstract_decoder(architecture, mesh, dtype), settings, mesh)
+    state, reference = _held(settings, architecture, mesh)
     batch, rl = _abstract_batch(settings, architecture, mesh), settings.algorithm != "sft"
-    reference = None
-    if rl and settings.objective.kl_weight:
-        reference = for_compute(abstract_decoder(architecture, mesh))
     per_target, number = batch.target.update(dtype=jnp.float32), scalar(jnp.float32)
     known = per_target, per_target, scalar(jnp.bool_), number
     several = rl and settings.minibatches > 1
@@ -202,18 +275,20 @@ def _calls(settings: Training, architecture: Architecture, mesh: Mesh) -> Iterat
     of_policy, of_critic = passes(settings, mesh)
     learners: list[Any] = [("policy", state, of_policy, None, several or reference is not None)]
     if state.critic:
-        body = for_compute(state.model) if settings.critic == "head" else None
+        body = _cast(state.model, dtype) if settings.critic == "head" else None
         ahead = several or settings.objective.gae_lambda < 1
         learners.append(("critic", state.critic, of_critic, body, ahead))
     for name, own, how, policy, forward in learners:
-        weights, total = for_compute(own.model), trainer.zero_gradient(own.model)
+        weights, total = _cast(own.model, dtype), trainer.zero_gradient(own.model)
         idle = state, reference, policy
         if forward:  # the reference runs the policy's program
-            yield _Call(f"{name} forward", trainer.forward, (weights, policy, batch, how), idle)
+            yield DeviceCall(
+                f"{name} forward", trainer.forward, (weights, policy, batch, how), idle, mesh
+            )
         arguments: tuple[Any, ...] = total, weights, policy, batch, *known, how
-        yield _Call(f"{name} gradient", trainer.accumulate, arguments, idle)
+        yield DeviceCall(f"{name} gradient", trainer.accumulate, arguments, idle, mesh)
         arguments = trainable(own.model), own.adam, total, number, number, settings.optimiser
-        yield _Call(f"{name} update", trainer.apply, arguments, idle)
+        yield DeviceCall(f"{name} update", trainer.apply, arguments, idle, mesh)
 
 
 def _abstract_batch(settings: Training, architecture: Architecture, mesh: Mesh) -> TreeBatch:
@@ -230,11 +305,11 @@ def _abstract_batch(settings: Training, architecture: Architecture, mesh: Mesh) 
     return batch
 
 
-def _compiled(call: _Call, available: float) -> Program:
+def _compiled(call: DeviceCall, available: float) -> Program:
     log.info("Compiling the %s", call.name)
     held = _gib((call.arguments, call.idle))
     try:
-        compiled = call.function.lower(*call.arguments).compile()
+        compiled = call.lowered().compile()
     except jax.errors.JaxRuntimeError as error:
         refusal = str(error).splitlines()[0]
         if "hbm" not in refusal.lower() or not (found := _TOO_MUCH.search(refusal)):
@@ -245,9 +320,9 @@ def _compiled(call: _Call, available: float) -> Program:
     memory = compiled.memory_analysis()
     made = memory.output_size_in_bytes - memory.alias_size_in_bytes
     peak = held + (memory.temp_size_in_bytes + made + memory.generated_code_size_in_bytes) / GIB
-    collectives = collections.Counter(_COLLECTIVE.findall(compiled.as_text()))
-    flops = compiled.cost_analysis()["flops"]
-    return Program(call.name, peak <= available, round(peak, 2), flops, dict(collectives))
+    collectives = collections.Counter(_COLLECTIVE.findall(text := compiled.as_text()))
+    flops, calls = (compiled.cost_analysis() or {}).get("flops"), len(_KERNEL.findall(text))
+    return Program(call.name, peak <= available, round(peak, 2), flops, dict(collectives), calls)
 
 
 def _gib(arrays: Any) -> float:

@@ -54,13 +54,16 @@ def shardings(architecture: Architecture, mesh: Mesh) -> Decoder:
 
 def gathered(model: Decoder, mesh: Mesh) -> Decoder:
     """Split only as it is while it computes, so that no call has to gather weights."""
+    placed: Decoder = jax.device_put(model, gathered_shardings(model, mesh))
+    return placed
 
+
+def gathered_shardings(model: Decoder, mesh: Mesh) -> Decoder:
     def where(weight: Weight) -> Any:
         return sharding(mesh, *(None if x in (STORAGE, EXPERT_STORAGE) else x for x in weight.axes))
 
     base = None if model.base is None else Decoder.made(model.base.architecture, where)
-    placed: Decoder = jax.device_put(model, Decoder.made(model.architecture, where, base))
-    return placed
+    return Decoder.made(model.architecture, where, base)
 
 
 def random_decoder(architecture: Architecture, mesh: Mesh, seed: int) -> Decoder:

@@ -22,21 +22,25 @@ if TYPE_CHECKING:
 
 
 class _Flags(Training, frozen=True, kw_only=True):
-    topology: Annotated[str, Meta(description="A TPU slice, such as v5e:8x8 or v5p:4x4x4.")] = ""
+    topology: Annotated[
+        str, Meta(description="A TPU slice, such as v5e:8x8, or a number of GPUs, such as h100:16.")
+    ] = ""
     json: JsonFlag = False
 
 
 def _plan(flags: _Flags) -> None:
-    """Compiles a run's training step for a TPU slice, with no TPU and no weights."""
+    """Compiles a run's step and sampler for GPUs or TPUs, with neither and no weights."""
     if not flags.policy.model:
         raise InputError("--model: name a model, or a preset such as --config=qwen3_4b")
-    if not flags.topology:
-        raise InputError("--topology: name a slice, such as v5e:8x8 or v5p:4x4x4")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a host's own chips may be in use, and are not needed
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
-    from whiffletree.engine.planning import plan, tpu_devices
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # only a real device can read it back
+    from whiffletree.engine.planning import plan
+    from whiffletree.engine.topologies import HINT, devices_of
 
-    tpu_devices(flags.topology)  # before the seconds that reading a model takes
+    if not flags.topology:
+        raise InputError(f"--topology: {HINT}")
+    devices_of(flags.topology)  # before the seconds that reading a model takes
     if flags.rollouts.cli_max_context:
         from whiffletree.engine.experiment import fitted_to, harnesses_of
 
@@ -62,26 +66,35 @@ def architecture_of(model: str) -> "Architecture":
 
 def _print(found: "Plan") -> None:
     mesh = ",".join(f"{axis}={size}" for axis, size in found.mesh.items()) or "one chip"
+    experts, sampler = f"{found.experts} for experts, " * bool(found.experts), found.sampler
     print(
         f"{found.parameters / 1e9:.2f}B weights on {found.topology} ({mesh}), "
-        f"{found.attention} attention, packs of {found.pack_tokens} tokens"
+        f"{found.attention} attention, {experts}packs of {found.pack_tokens} tokens"
     )
     print_table(
-        ["program", "GiB per chip", "collectives"],
+        ["program", "GiB per chip", "kernels", "collectives"],
         (
             [
                 each.name,
                 f"{each.gib_per_chip:.2f}" + " (too much)" * (not each.fits),
+                str(each.kernels),
                 ", ".join(f"{count} {kind}" for kind, count in each.collectives.items()),
             ]
-            for each in found.programs
+            for each in (*found.programs, *sampler.programs)
         ),
     )
     print(f"The policy's gradient needs {found.flops_per_pack:.3g} FLOPs for a pack of one path.")
     print(
         f"The training step {'fits' if found.fits else 'does not fit'}: {found.gib_per_chip:.2f} "
-        f"of {found.gib_available:.2f} GiB per chip. The embedded sampler is not counted."
+        f"of {found.gib_available:.2f} GiB per chip."
     )
+    print(
+        f"The embedded sampler {'fits' if sampler.fits else 'does not fit'}: with a cache of "
+        f"{sampler.cache_tokens} tokens it needs {sampler.gib_per_chip:.2f} GiB on {sampler.chips} "
+        f"chip(s), or {sampler.gib_with_state:.2f} with the weights and moments."
+    )
+    if found.memory_share != 1:
+        print(f"JAX takes {found.memory_share:.0%} of a card; see XLA_PYTHON_CLIENT_MEM_FRACTION.")
     for line in found.advice:
         print(f"- {line}")
 

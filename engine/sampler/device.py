@@ -5,14 +5,14 @@ import asyncio
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from numpy.typing import NDArray
 
-from whiffletree.engine.mesh import first_tensor_group, on_cpu
+from whiffletree.engine.mesh import first_tensor_group, on_cpu, sharding
 from whiffletree.engine.model import Decoder
 from whiffletree.engine.sampler import kernels
 from whiffletree.engine.sampler.prefix_cache import PrefixCache
@@ -68,6 +68,32 @@ type Piece = tuple[Running, int, int]
 """A request, and the range of its path to compute."""
 type Group = list[Running]
 """Requests with the same path and temperature, which therefore share logits."""
+
+
+def abstract_arguments(
+    model: Decoder, mesh: Mesh, max_context: int, cache_tokens: int
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Those that a `Device` gives `kernels.extend` and `kernels.decode`, to compile them ahead."""
+    shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
+    slots, back = max(cache_tokens, max_context), kernels.looks_back(model)
+    pool = kernels.abstract_pool(model, slots, mesh)
+
+    def array(*shape: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh))
+
+    def plan(reading: Reading, count: int) -> Any:
+        one = plan_reads([Row([0], 0)], reading, count, max_context, slots)
+        return jax.tree.map(lambda x: array(*x.shape), one)
+
+    count, width = shapes.prefill_rows, shapes.prefill_tokens
+    tokens = array(count, width), array(count, width), array(count, back + width)
+    prefill = model, pool, *tokens, plan(shapes.prefill_reading, count), mesh
+    rows, running, steps = shapes.decode_rows, shapes.running, shapes.most_steps
+    computed, temperature = array(rows, dtype=bool), array(rows, dtype=np.float32)
+    tips = kernels.Tips(array(rows), array(rows), array(rows, back + steps), computed, temperature)
+    seeds, stops = array(running, 2, dtype=np.uint32), array(running, _STOPS)
+    draws = kernels.Draws(array(running), seeds, array(running), array(running), stops)
+    return prefill, (model, pool, tips, draws, plan(shapes.decode_reading, rows), 1, steps, mesh)
 
 
 class Device:

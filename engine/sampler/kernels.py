@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,17 +30,23 @@ class Pool(NamedTuple):
     """[convolution layers, slots, width]: their inputs, so that any token can be extended."""
 
 
-def empty_pool(model: Decoder, slots: int, mesh: Mesh) -> Pool:
+def abstract_pool(model: Decoder, slots: int, mesh: Mesh) -> Pool:
     a, dtype = model.architecture, model.head.dtype
     shape = len(a.attention_layers), a.kv_heads, slots, a.head_dim
     by_head, by_channel = sharding(mesh, None, "tensor"), sharding(mesh, None, None, "tensor")
     channels = a.width if a.convolution_layers else 0
+    array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=dtype)
     return Pool(
-        jnp.zeros(shape, dtype, device=by_head),
-        jnp.zeros(shape, dtype, device=by_head),
-        jnp.zeros((slots, a.width), dtype, device=sharding(mesh)),
-        jnp.zeros((len(a.convolution_layers), slots, channels), dtype, device=by_channel),
+        array(shape, sharding=by_head),
+        array(shape, sharding=by_head),
+        array((slots, a.width), sharding=sharding(mesh)),
+        array((len(a.convolution_layers), slots, channels), sharding=by_channel),
     )
+
+
+def empty_pool(model: Decoder, slots: int, mesh: Mesh) -> Pool:
+    shapes = abstract_pool(model, slots, mesh)
+    return Pool(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in shapes))
 
 
 def looks_back(model: Decoder) -> int:

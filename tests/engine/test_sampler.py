@@ -1,6 +1,7 @@
 import asyncio
 import collections
 import dataclasses
+import functools
 import random
 
 import jax
@@ -212,6 +213,24 @@ def test_an_accelerators_way_of_reading_samples_the_same_and_lowers(calls, monke
         assert ours.sampled_ids == expected.sampled_ids
         np.testing.assert_allclose(ours.logprobs, expected.logprobs, atol=1e-5)
     assert "stablehlo.while" in traced[0].lower(lowering_platforms=("cuda", "tpu")).as_text()
+
+
+def test_the_arguments_that_plan_compiles_for_are_those_of_real_calls(monkeypatch):
+    seen, real = {}, {"extend": kernels.extend, "decode": kernels.decode}
+
+    def shapes(arguments):
+        arrays = jax.tree.map(lambda x: x if hasattr(x, "shape") else np.int32(0), arguments)
+        return jax.tree.map(lambda x: (x.shape, x.dtype), arrays)
+
+    def spied(name, *arguments):
+        seen.setdefault(name, shapes(arguments[:-1]))
+        return real[name](*arguments)
+
+    for name in real:
+        monkeypatch.setattr(kernels, name, functools.partial(spied, name))
+    asyncio.run(new_sampler().sample(request([1, 2])))
+    ahead = device.abstract_arguments(random_decoder(SMALL, ONE, 0), ONE, 256, 8192)
+    assert [shapes(each[:-1]) for each in ahead] == [seen["extend"], seen["decode"]]
 
 
 @pytest.mark.parametrize("seed", range(20))

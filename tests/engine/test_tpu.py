@@ -1,6 +1,5 @@
 """Compilations for TPUs. They need libtpu and no TPU; .ci/run gives them no network either."""
 
-import dataclasses
 import importlib.util
 import json
 import os
@@ -8,26 +7,21 @@ import os
 import jax
 import jax.numpy as jnp
 import pytest
-from support import SMALL, whiffletree
+from chips import DENSE, MOE
+from support import whiffletree
 
 from whiffletree.engine.attention import tree_attention
 from whiffletree.engine.mesh import make_mesh, sharding
-from whiffletree.engine.planning import plan, tpu_devices
+from whiffletree.engine.planning import plan
 from whiffletree.engine.settings import Training
+from whiffletree.engine.topologies import devices_of
 from whiffletree.proxy.errors import InputError
 from whiffletree.tools.flags import parse
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra"),
+    pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed"),
 ]
-
-DENSE = dataclasses.replace(
-    SMALL, vocabulary=256, width=256, mlp_width=256, head_dim=64, rope_frequencies=(0.5,) * 32
-)
-MOE = dataclasses.replace(
-    DENSE, layers=1, expert_layers=(0,), experts=32, experts_per_token=4, expert_width=1024
-)
 
 
 def planned(architecture, topology, *flags):
@@ -65,7 +59,7 @@ def test_a_moe_step_compiles_with_its_experts_spread_over_chips():
 
 
 def test_attention_over_256k_tokens_compiles_in_memory_that_grows_linearly():
-    mesh, tokens = make_mesh("", tpu_devices("v5e:1x1")), 2**18
+    mesh, tokens = make_mesh("", devices_of("v5e:1x1")), 2**18
     x = jax.ShapeDtypeStruct((1, tokens, 1, 128), jnp.bfloat16, sharding=sharding(mesh))
     ends = jax.ShapeDtypeStruct((1, tokens), jnp.int32, sharding=sharding(mesh))
     gradient = jax.grad(lambda x, ends: tree_attention(x, x, x, ends, mesh=mesh, path="tpu").sum())
@@ -78,7 +72,7 @@ def test_attention_over_256k_tokens_compiles_in_memory_that_grows_linearly():
 @pytest.mark.parametrize("topology", ["v9:2x2", "v5e:3x3"])
 def test_a_slice_that_does_not_exist_is_refused(topology):
     with pytest.raises(InputError, match=f"--topology={topology}: "):
-        tpu_devices(topology)
+        devices_of(topology)
 
 
 def test_the_30b_preset_does_not_fit_four_small_chips_and_the_plan_says_what_would_help():

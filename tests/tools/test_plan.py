@@ -1,4 +1,4 @@
-"""What needs no TPU compiler. The rest is in engine/test_tpu.py."""
+"""What needs no accelerator's compiler. The rest is in engine/test_tpu.py and test_cuda.py."""
 
 import dataclasses
 import math
@@ -70,6 +70,10 @@ def test_a_token_pays_only_for_the_experts_that_it_chooses():
         (["--config=qwen3_4b", "--topology=v5e:0x0"], 2, "--topology=v5e:0x0: name a slice"),
         (["--config=qwen3_4b", "--topology=v5e-64"], 2, "such as v5e:8x8"),
         (["--config=qwen3_4b", "--topology=v5e:2x2"], 1, "pip install 'jax[tpu]'"),
+        (["--config=qwen3_4b", "--topology=h100:0"], 2, "such as h100:16"),
+        (["--config=qwen3_4b", "--topology=h100:2x8"], 2, "such as h100:16"),
+        (["--config=qwen3_4b", "--topology=l40:8"], 2, "also a100, h200, b200"),
+        (["--config=qwen3_4b", "--topology=H100:12"], 2, "whole nodes of 8"),
     ],
 )
 def test_what_is_missing_is_named_in_one_line(flags, status, message, monkeypatch, capsys):
