@@ -80,9 +80,8 @@ def open_policy(settings: Policy, sampling: Sampling) -> OpenPolicy:
         mesh.devices.flat[0].device_kind,
     )
     limits = sampling.max_context, settings.cache_tokens
-    return OpenPolicy(
-        folder, architecture, Codec.load(folder, settings.thinking), mesh, dtype, *limits, scratch
-    )
+    codec = Codec.load(folder, settings.thinking, settings.chat_template)
+    return OpenPolicy(folder, architecture, codec, mesh, dtype, *limits, scratch)
 
 
 def keep_compilations() -> None:

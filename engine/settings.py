@@ -71,7 +71,11 @@ class Policy(Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16"],
         _says("Compute type; auto is bfloat16 on accelerators and float32 on a CPU."),
     ] = "auto"
-    thinking: Annotated[bool, _says("False turns off reasoning in templates like Qwen3's.")] = True
+    thinking: Annotated[bool, _says("False closes the model's reasoning in each prompt.")] = True
+    chat_template: Annotated[
+        Literal["auto", "chatml"],
+        _says("auto keeps a model's template if it has a tool format; chatml replaces it by ours."),
+    ] = "auto"
     cache_tokens: Annotated[_Size, _says("Tokens in the sampler's key-value cache.")] = 65536
 
 

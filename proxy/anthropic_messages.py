@@ -15,6 +15,9 @@ from whiffletree.proxy.dialect import UNCONSTRAINED, Count, Json, Listed, Stops,
 
 # Claude Code's first line changes between requests, so no two prompts would share a prefix.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_REFUSED = dict.fromkeys(
+    ("output_format", "container", "mcp_servers", "thread", "compaction", "resumption")
+)
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -36,6 +39,11 @@ class _Tool(msgspec.Struct):
     description: str | None = None
     input_schema: Json = {}
     defer_loading: bool | None = None
+    input_examples: list[Any] | None = None
+
+
+class _ContextManagement(msgspec.Struct):
+    edits: list[Json] = []
 
 
 class _Body(msgspec.Struct):
@@ -49,15 +57,16 @@ class _Body(msgspec.Struct):
     stop_sequences: Stops | None = None
     stream: bool | None = None
     output_config: Json | None = None
-    output_format: Any = None
-    container: Any = None
-    mcp_servers: Any = None
+    thinking: Json | None = None
+    context_management: _ContextManagement | None = None
 
 
 class AnthropicMessages:
     def __init__(self, data: bytes) -> None:
-        body = dialect.decode(data, _Body, "Messages")
-        dialect.refuse_fields(body, "output_format", "container", "mcp_servers")
+        body = dialect.decode(data, _Body, "Messages", _REFUSED)
+        edits = (body.context_management or _ContextManagement()).edits
+        if any(edit.get("keep") not in ("all", {"type": "all"}) for edit in edits):
+            raise Refusal("`context_management` is not supported, unless its edits keep all")
         choice = (body.tool_choice or {}).get("type", "auto")
         if choice not in ("auto", "none"):
             raise Refusal(f"`tool_choice` must be auto or none: {UNCONSTRAINED}")
@@ -68,11 +77,19 @@ class AnthropicMessages:
         system = _BILLING_LINE.sub("", text_of(body.system))
         messages = [Message("system", system)] if system else []
         loaded: set[str] = set()
+        after_result = False
         for sent in body.messages:
-            messages += _to_messages(sent, loaded)
+            after_result |= isinstance(sent.content, list) and any(map(_is_result, sent.content))
+            messages += _to_messages(sent, loaded, after_result)
         tools = [] if choice == "none" else [*_to_tools(body.tools or [], loaded)]
-        stops = body.stop_sequences or ()
-        self.request = dialect.chat_request(messages, tools, body.max_tokens, stops)
+        self.request = dialect.chat_request(
+            messages,
+            tools,
+            body.max_tokens,
+            body.stop_sequences or (),
+            parallel_calls=not (body.tool_choice or {}).get("disable_parallel_tool_use"),
+            thinking=False if (body.thinking or {}).get("type") == "disabled" else None,
+        )
         self.streamed = bool(body.stream)
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "model": body.model}
 
@@ -122,22 +139,27 @@ def _to_tools(sent: list[_Tool], loaded: set[str]) -> Iterator[Tool]:
         if tool.type not in (None, "custom") or not tool.name:
             raise dialect.unsupported("a tool", {"type": tool.type})
         if not tool.defer_loading or tool.name in loaded:
-            yield Tool(tool.name, tool.description or "", tool.input_schema)
+            examples = (f"Example: {json.dumps(each)}" for each in tool.input_examples or ())
+            about = "\n".join(filter(None, [tool.description, *examples]))
+            yield Tool(tool.name, about, tool.input_schema)
 
 
-def _to_messages(sent: _Message, loaded: set[str]) -> Iterator[Message]:
+def _is_result(block: Json) -> bool:
+    return block.get("type") == "tool_result"
+
+
+def _to_messages(sent: _Message, loaded: set[str], after_result: bool) -> Iterator[Message]:
     """Adds to `loaded` the deferred tools that the message refers to."""
     if isinstance(sent.content, str) or sent.role == "system" or not sent.content:
         yield Message(sent.role, text_of(sent.content))
     elif sent.role == "assistant":
         yield dialect.merged([_piece_of_reply(block) for block in sent.content])
     else:
-        runs = itertools.groupby(sent.content, lambda block: block.get("type") == "tool_result")
-        for are_results, blocks in runs:
+        for are_results, blocks in itertools.groupby(sent.content, _is_result):
             if are_results:
                 yield from (_to_result(block, loaded) for block in blocks)
             else:
-                yield Message("user", text_of([*blocks]))
+                yield Message("user", text_of([*blocks], from_tool=after_result))
 
 
 def _piece_of_reply(block: Json) -> Message:
@@ -160,8 +182,8 @@ def _to_result(block: Json, loaded: set[str]) -> Message:
     content, identifier = block.get("content"), block.get("tool_use_id")
     if not isinstance(identifier, str):
         raise Refusal("a `tool_result` needs a `tool_use_id`")
-    text = text_of([*map(spelt_out, content)] if isinstance(content, list) else content)
-    return Message("tool", text, tool_call_id=identifier)
+    parts = [*map(spelt_out, content)] if isinstance(content, list) else content
+    return Message("tool", text_of(parts, from_tool=True), tool_call_id=identifier)
 
 
 def _blocks(message: Message) -> Iterator[Json]:

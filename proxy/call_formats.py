@@ -4,37 +4,93 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
 
 from whiffletree.proxy.chat import Tool, ToolCall
 from whiffletree.proxy.limits import parse_json
+from whiffletree.proxy.schemas import allows
 
 
 class CallFormat(msgspec.Struct, frozen=True):
     start: str
     block: re.Pattern[str]
-    """Matches from `start` to the end of the calls that it opens."""
+    """Matches from an opening to the end of the calls that it opens."""
     read: Callable[[re.Match[str], Sequence[Tool]], list[ToolCall]]
     """Raises ValueError if they are malformed."""
+    broken: re.Pattern[str]
+    """Finds an opening, and reaches as far as its arguments may: a call quoted in them is none."""
+
+
+def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    listed = list(pairs)
+    if len(found := dict(listed)) < len(listed):
+        raise ValueError("a name is given twice")
+    return found
+
+
+def _value(text: str) -> Any:
+    parse_json(text)  # bounds the depth, and refuses what no reply could carry
+    return json.loads(text, object_pairs_hook=_once_each)
 
 
 def _read_json(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
-    match parse_json(block[1]):
-        case {"name": str(name), **rest} if isinstance(rest.get("arguments", {}), dict):
-            return [ToolCall(name, rest.get("arguments", {}))]
+    match _value(block[1]):
+        case {"name": str(name), "arguments": dict(arguments), **rest} if not rest:
+            return [ToolCall(name, arguments)]
+        case {"name": str(name), **rest} if not rest:
+            return [ToolCall(name, {})]
     raise ValueError("not a name with arguments")
 
 
-# A marker inside a string is part of the call, and a broken call hides no later one.
+_JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
 JSON = CallFormat(
     "<tool_call>",
-    re.compile(r'<tool_call>((?:[^"<]++|"(?:[^"\\]++|\\.)*+")*+)</tool_call>'),
+    re.compile(rf'<tool_call>((?:[^"<]++|{_JSON_STRING})*+)</tool_call>'),
     _read_json,
+    re.compile(rf'(?s)<tool_call>(?:\s*+\{{\s*+"\w++"\s*+:(?:[^"<]++|{_JSON_STRING}|".*+)*+)?'),
 )
 """Qwen2.5, Qwen3 and our ChatML: `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`."""
+
+_LLAMA_TAG = r"<\|python_tag\|>"
+_LLAMA_SEPARATOR = re.compile(rf"(?:[\s;]++|{_LLAMA_TAG})*+")
+LLAMA_ATTEMPT = re.compile(
+    rf'(?m){_LLAMA_TAG}|^ *+\{{\s*+(?:"type":\s*+"function",\s*+)?"name":[^,\n]*+,\s*+"parameters"'
+)
+"""Tells a call that went wrong from an answer that happens to be JSON."""
+
+
+def _read_llama(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
+    text, calls, at = block[0], [], 0
+    while (gap := _LLAMA_SEPARATOR.match(text, at)) and gap.end() < len(text):
+        try:
+            at = json.JSONDecoder().raw_decode(text, gap.end())[1]
+        except RecursionError as error:
+            raise ValueError("it nests too deep") from error
+        match _value(text[gap.end() : at]):
+            case {"name": str(name), "parameters": dict(arguments), **rest} | {
+                "name": str(name),
+                "arguments": dict(arguments),
+                **rest,
+            } if rest in ({}, {"type": "function"}):
+                calls.append(ToolCall(name, arguments))
+            case _:
+                raise ValueError("not a name with parameters")
+    if not calls:
+        raise ValueError("no call follows the tag")
+    return calls
+
+
+# Nothing closes a call, so calls start a line or follow the tag, and run to the reply's end.
+LLAMA = CallFormat(
+    "<|python_tag|>",
+    re.compile(r"(?s).++"),
+    _read_llama,
+    re.compile(rf'(?sm)(?:{_LLAMA_TAG}|^ *+\{{\s*+"(?:name|type|parameters|arguments)").*+'),
+)
+"""Llama 3.1 and later: `{"name": "f", "parameters": {"a": 1}}`, several with `;` between them."""
 
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _STRING = "|".join(
@@ -51,12 +107,13 @@ def _read_python(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
     listed = block[1].strip()
     text, calls, at = listed[1:-1].strip(), [], 0
     while callee := _CALLEE.match(text, at):
-        arguments, at = {}, callee.end()
+        arguments, at = [], callee.end()
         while keyword := _KEYWORD.match(text, at):
-            arguments[keyword[1]], at = _literal(text, keyword.end())
+            value, at = _literal(text, keyword.end())
+            arguments.append((keyword[1], value))
         if not (closing := _CLOSING.match(text, at)):
             raise ValueError("an argument has no name")
-        calls.append(ToolCall(callee[1], arguments))
+        calls.append(ToolCall(callee[1], _once_each(arguments)))
         at = closing.end()
     if not calls or at < len(text) or listed[0] + listed[-1] != "[]":
         raise ValueError("not a list of calls")
@@ -70,7 +127,7 @@ def _literal(text: str, start: int) -> tuple[Any, int]:
     for found in _TOKEN.finditer(text, start):
         token = found[0]
         if depth == 0 and token in (",", ")"):
-            return parse_json("".join(spelt)), found.start() + (token == ",")
+            return _value("".join(spelt)), found.start() + (token == ",")
         if token[0] in "'\"":
             token = json.dumps(_string(token))
         elif token[-1] in "[]{}":
@@ -94,58 +151,35 @@ PYTHON = CallFormat(
     "<|tool_call_start|>",
     re.compile(rf"(?s)<\|tool_call_start\|>((?:[^'\"<]++|{_STRING})*+)<\|tool_call_end\|>"),
     _read_python,
+    re.compile(
+        rf"(?s)<\|tool_call_start\|>(?:[\s\[]*+[\w.:-]++\s*+\((?:[^'\"<]++|{_STRING}|['\"].*+)*+)?"
+    ),
 )
 """LFM2: `<|tool_call_start|>[f(a=1), g()]<|tool_call_end|>`."""
 
 _NAME = r"[^<>\n]++"
-_VALUE = r"(?:[^<]++|<(?!/parameter>\s*+(?:<parameter=|</function>|\Z)))*+"
+# A value that holds an opening tag lacks its closing one, or quotes a call: either is ambiguous.
+_VALUE = r"(?:[^<]++|<(?!parameter=|/parameter>\s*+(?:<parameter=|</function>|\Z)))*+"
 _PARAMETER = re.compile(rf"<parameter=({_NAME})>({_VALUE})</parameter>")
-_TYPE_NAMES = {
-    bool: ("boolean",),
-    int: ("integer", "number"),
-    float: ("number",),
-    list: ("array",),
-    dict: ("object",),
-    type(None): ("null",),
-}
 
 
 def _read_xml(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
     name = block[1]
-    schemas = next((tool.parameters.get("properties") for tool in tools if tool.name == name), None)
-    arguments = {
-        key: _typed(
-            text.removeprefix("\n").removesuffix("\n"),
-            schemas.get(key) if isinstance(schemas, dict) else None,
-        )
+    schema = next((tool.parameters for tool in tools if tool.name == name), {})
+    arguments = _once_each(
+        (key, _typed(text.removeprefix("\n").removesuffix("\n"), schema, key))
         for key, text in _PARAMETER.findall(block[2])
-    }
+    )
     return [ToolCall(name, arguments)]
 
 
-def _typed(text: str, schema: object) -> Any:
+def _typed(text: str, schema: dict[str, Any], key: str) -> Any:
     """The text, unless it spells a value of a type that the schema asks for."""
     try:
-        value = parse_json(_JSON_WORDS.get(text.strip(), text))
+        value = _value(_JSON_WORDS.get(text.strip(), text))
     except ValueError:
         return text
-    return value if _asks_for(schema, value) else text
-
-
-def _asks_for(schema: object, value: object) -> bool:
-    names = _TYPE_NAMES.get(type(value), ())
-    match schema:
-        case {"type": str(name)}:
-            return name in names
-        case {"type": list(allowed)}:
-            return any(name in allowed for name in names)
-        case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
-            return any(_asks_for(option, value) for option in options)
-        case {"enum": list(values)}:
-            return bool(names) and value in values
-        case {"$ref": _}:
-            return isinstance(value, dict | list)
-    return False
+    return value if not isinstance(value, str) and allows(schema, key, value) else text
 
 
 XML = CallFormat(
@@ -155,7 +189,8 @@ XML = CallFormat(
         r"\s*+</function>\s*+</tool_call>"
     ),
     _read_xml,
+    re.compile(rf"(?s)<tool_call>(?:\s*+<function={_NAME}>\s*+<parameter=.*+)?"),
 )
 """Qwen3-Coder: `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`."""
 
-FORMATS = (JSON, PYTHON, XML)
+FORMATS = (JSON, PYTHON, XML, LLAMA)

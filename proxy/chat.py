@@ -39,6 +39,9 @@ class ChatRequest(msgspec.Struct, frozen=True):
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     role: Purpose = "main"
+    parallel_calls: bool = True
+    thinking: bool | None = None
+    """The template's `enable_thinking`, if the client sets it."""
 
 
 class Reply(msgspec.Struct, frozen=True):

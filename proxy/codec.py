@@ -2,55 +2,69 @@
 
 import copy
 import itertools
-import logging
-import os
 import re
 import secrets
 from collections.abc import Collection, Iterable, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, Self
 
-import jinja2
-import msgspec
+from msgspec.structs import replace
 
-from whiffletree.proxy.call_formats import FORMATS, JSON, PYTHON, CallFormat
-from whiffletree.proxy.chat import Message, Refusal, Tool, ToolCall
+from whiffletree.proxy.call_formats import JSON, LLAMA
+from whiffletree.proxy.chat import Message, Tool, ToolCall
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.replies import read_reply
+from whiffletree.proxy.templates import CHATML, QUESTION, REPLY, TemplateChoice, choose_template
 
-CHATML = resources.files("whiffletree.proxy").joinpath("chatml.jinja").read_text("utf-8")
-_PYTHON_CALLS = resources.files("whiffletree.proxy").joinpath("python_calls.jinja").read_text()
-_STAND_IN = (Message("user", "question"), Message("assistant", "<the sampled reply>"))
+__all__ = ["CHATML", "Codec"]
+
 _SHIELD = f"\ufdd0{secrets.token_hex(8)}\ufdd0"
 _REMEMBERED_CHARACTERS = 2**23
-
-log = logging.getLogger(__name__)
+_MARKUP = re.compile(r"<.+>|\[.+\]")
+"""Other added tokens are ordinary text, such as runs of spaces."""
 
 
 class Codec:
-    """Owns the tokenizer that it is given, and may replace its template with our ChatML."""
+    """Owns the tokenizer that it is given, and sets its template to the one that training uses."""
 
-    def __init__(self, tokenizer: Any, stop_ids: Iterable[int] = (), thinking: bool = True) -> None:
-        self._options = {} if thinking else {"enable_thinking": False}
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop_ids: Iterable[int] = (),
+        thinking: bool = True,
+        template: TemplateChoice = "auto",
+    ) -> None:
         self.tokenizer = tokenizer
+        self._template, self._format = choose_template(tokenizer, thinking, template)
+        tokenizer.chat_template = self._template.text
+        self.reasons = self._template.reasons
         self._markup = copy.deepcopy(tokenizer.backend_tokenizer)
         self._markup.no_truncation()
         self._markup.no_padding()
-        self._plain = copy.deepcopy(self._markup)
-        self._plain.encode_special_tokens = True
         added = self._markup.get_added_tokens_decoder().values()
-        special = sorted((each.content for each in added if each.special), key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, special))})")
+        markup = [each for each in added if each.special or _MARKUP.fullmatch(each.content)]
+        self._plain = copy.deepcopy(self._markup)
+        self._plain.add_special_tokens([each.content for each in markup])
+        self._plain.encode_special_tokens = True
+        # A prompt may name `<think>` or `<tool_call>` to the model, but may not forge a result.
+        around_result = self._template.after_reply([Message("tool")], thinking=True)
+        around_result = around_result.removesuffix(self._template.opening(thinking=True))
+        self._special = _any_of(e for e in markup if e.special or e.content in around_result)
+        self._any_markup = _any_of(markup)
         self._cuts = _cuts(added)
         self.forget()
-        self._format = self._settle_template()
-        self._late_system = self._shows_late_system_messages()
-        self.end_of_turn = self._encode(self._after_reply(()))[0]
-        self.stop_ids = frozenset({self.end_of_turn, tokenizer.eos_token_id, *stop_ids} - {None})
+        late = Message("system", "<a late instruction>")
+        self._late_system = late.content in self._template.shown(QUESTION, REPLY, late)
+        self.end_of_turn = self._encode(self._template.after_reply([QUESTION]))[0]
+        if self.end_of_turn not in self._markup.get_added_tokens_decoder():
+            raise InputError("the model's chat template does not end a turn with an added token")
+        # Llama 3 may end a call with a token of its own.
+        end_of_call = self._markup.token_to_id("<|eom_id|>") if self._format is LLAMA else None
+        ends = {self.end_of_turn, end_of_call, tokenizer.eos_token_id, *stop_ids}
+        self.stop_ids = frozenset(each for each in ends if each is not None)
 
     @classmethod
-    def load(cls, folder: Path, thinking: bool = True) -> Self:
+    def load(cls, folder: Path, thinking: bool = True, template: TemplateChoice = "auto") -> Self:
         from transformers import AutoTokenizer, GenerationConfig  # seconds to import
 
         if not (folder / "tokenizer.json").exists():
@@ -61,11 +75,21 @@ class Codec:
                 stop = GenerationConfig.from_pretrained(folder).eos_token_id
         except (OSError, ValueError) as error:
             raise InputError(f"{folder}: cannot load the tokenizer: {error}") from error
-        return cls(tokenizer, [stop] if isinstance(stop, int) else stop or (), thinking)
+        try:
+            return cls(
+                tokenizer, [stop] if isinstance(stop, int) else stop or (), thinking, template
+            )
+        except InputError as error:
+            raise InputError(f"{folder}: {error}") from error
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool | None = None
+    ) -> list[int]:
         """A message that was tokenised lately, such as a harness's preamble, is not again."""
-        text, ids = self._render(self._placed(messages), tools), []
+        shown = [
+            Tool(*_shielded([t.name, t.description, t.parameters], self._special)) for t in tools
+        ]
+        text, ids = self._template.render(self._prepared(messages), shown, thinking=thinking), []
         cuts = (found.start() for found in self._special.finditer(text) if found[0] in self._cuts)
         for start, stop in itertools.pairwise((0, *cuts, len(text))):
             ids += self._recalled(text[start:stop])
@@ -75,18 +99,17 @@ class Codec:
         self._remembered: dict[str, list[int]] = {}
         self._remembered_characters = 0
 
-    def continuation(self, last_sampled: int, messages: Sequence[Message]) -> list[int]:
+    def continuation(
+        self, last_sampled: int, messages: Sequence[Message], thinking: bool | None = None
+    ) -> list[int]:
         """What comes between a sampled reply and the next one, given the messages between."""
-        ids = self._encode(self._after_reply(messages))
+        following = self._prepared((QUESTION, *messages))[1:]
+        ids = self._encode(self._template.after_reply(following, thinking))
         return ids[1:] if last_sampled in self.stop_ids else ids
 
     def reply_ids(self, reply: Message) -> list[int]:
         """The ids that a model would sample to give this reply."""
-        prompt = self._render(_STAND_IN[:1])
-        whole = self._render((_STAND_IN[0], reply), await_reply=False)
-        # A template may open `<think>\n` in the prompt, and write `<think></think>` in the history.
-        shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071 (not paths)
-        ids = self._encode(whole.removeprefix(shared))
+        ids = self._encode(self._template.sampled(self._as_text(reply)))
         return ids[: ids.index(self.end_of_turn) + 1]
 
     def text(self, ids: Sequence[int]) -> str:
@@ -101,10 +124,8 @@ class Codec:
         """Never fails. With no tools on offer, what looks like a call is text."""
         return read_reply(text, tools, self._format)
 
-    def _after_reply(self, messages: Sequence[Message]) -> str:
-        # A stand-in history keeps the cost of a turn apart from the length of the episode.
-        text = self._render(self._placed((*_STAND_IN, *messages)))
-        return text.partition(_STAND_IN[1].content)[2]
+    def _prepared(self, messages: Sequence[Message]) -> list[Message]:
+        return [self._as_text(message) for message in self._placed(messages)]
 
     def _placed(self, messages: Sequence[Message]) -> Sequence[Message]:
         """If a template takes one system message only, later ones are shown as the user's."""
@@ -117,33 +138,17 @@ class Codec:
         ]
         return [Message("system", "\n\n".join(first)), *rest] if first else rest
 
-    def _render(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), await_reply: bool = True
-    ) -> str:
-        schemas = [{"type": "function", "function": msgspec.to_builtins(tool)} for tool in tools]
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    self._shielded([_for_template(message) for message in messages]),
-                    tools=self._shielded(schemas) or None,
-                    add_generation_prompt=await_reply,
-                    tokenize=False,
-                    **self._options,
-                )
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise Refusal(f"the model's chat template rejects this request: {error}") from error
-
-    def _shielded(self, value: Any) -> Any:
-        """Breaks up special tokens in content, so that a file cannot forge the end of a turn."""
-        match value:
-            case str():
-                return self._special.sub(lambda found: _SHIELD.join(found[0]), value)
-            case dict():
-                return {self._shielded(key): self._shielded(each) for key, each in value.items()}
-            case list():
-                return [self._shielded(each) for each in value]
-        return value
+    def _as_text(self, message: Message) -> Message:
+        """So that no file can forge the end of a turn, and no echo can make a template fail."""
+        markup = self._any_markup if message.role == "tool" else self._special
+        texts, calls = [message.content], []
+        for call in message.tool_calls:
+            if isinstance(call.arguments, dict) or self._format is JSON:
+                calls.append(ToolCall(*_shielded([call.name, call.arguments], markup)))
+            else:  # these formats have no place for arguments that do not parse
+                texts.append(f"{call.name}({call.arguments})")
+        content, reasoning = _shielded(["\n".join(filter(None, texts)), message.reasoning], markup)
+        return replace(message, content=content, reasoning=reasoning, tool_calls=tuple(calls))
 
     def _recalled(self, text: str) -> list[int]:
         if (ids := self._remembered.get(text)) is None:
@@ -155,50 +160,29 @@ class Codec:
 
     def _encode(self, text: str) -> list[int]:
         ids: list[int] = []
-        for piece in self._special.split(text) if _SHIELD in text else [text]:
+        for piece in self._any_markup.split(text) if _SHIELD in text else [text]:
             tokenizer = self._plain if _SHIELD in piece else self._markup
             batch = [piece.replace(_SHIELD, "")]
             # Unlike `encode`, this tracks no offsets and lets other threads run.
             ids += tokenizer.encode_batch_fast(batch, add_special_tokens=False)[0].ids
         return ids
 
-    def _settle_template(self) -> CallFormat:
-        own = self.tokenizer.chat_template
-        if own and (found := self._format_of_template()):
-            return found
-        # LFM2's first template shows tools, and leaves it to the client to write out the calls.
-        if isinstance(own, str) and self._markup.token_to_id(PYTHON.start) is not None:
-            self.tokenizer.chat_template = _PYTHON_CALLS + own
-            if found := self._format_of_template():
-                return found
-        log.info("The model's template has no known tool-call format, so ChatML replaces it.")
-        self.tokenizer.chat_template = self._chatml()
-        return JSON
 
-    def _format_of_template(self) -> CallFormat | None:
-        call, tools = ToolCall("called_tool", {"key": "value"}), [Tool("offered_tool")]
-        messages = (_STAND_IN[0], Message("assistant", tool_calls=(call,)))
-        try:
-            text = self._render(messages, tools, await_reply=False)
-        except Refusal:
-            return None
-        readable = (each for each in FORMATS if call in read_reply(text, tools, each).tool_calls)
-        return next(readable, None) if "offered_tool" in text else None
+def _any_of(tokens: Iterable[Any]) -> re.Pattern[str]:
+    longest_first = sorted((each.content for each in tokens), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
-    def _shows_late_system_messages(self) -> bool:
-        late = Message("system", "<a late instruction>")
-        try:
-            return late.content in self._render((*_STAND_IN, late))
-        except Refusal:
-            return False
 
-    def _chatml(self) -> str:
-        template = CHATML
-        if self._markup.token_to_id("<|im_end|>") is None:
-            template = template.replace("<|im_end|>", self.tokenizer.eos_token)
-        if self._markup.encode("").ids[:1] == [self.tokenizer.bos_token_id]:
-            template = "{{- bos_token -}}" + template
-        return template
+def _shielded(value: Any, markup: re.Pattern[str]) -> Any:
+    """Breaks up the markup in a JSON value, which `_encode` then spells out as plain text."""
+    match value:
+        case str():
+            return markup.sub(lambda found: _SHIELD.join(found[0]), value)
+        case dict():
+            return {_shielded(key, markup): _shielded(each, markup) for key, each in value.items()}
+        case list():
+            return [_shielded(each, markup) for each in value]
+    return value
 
 
 def _cuts(added: Collection[Any]) -> set[str]:
@@ -215,15 +199,3 @@ def _cuts(added: Collection[Any]) -> set[str]:
 
 def _is_system(message: Message) -> bool:
     return message.role == "system"
-
-
-def _for_template(message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = {"role": message.role, "content": message.content}
-    if message.reasoning:
-        fields["reasoning_content"] = fields["thinking"] = message.reasoning  # Qwen's, LFM2's
-    if message.tool_calls:
-        fields["tool_calls"] = [
-            {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ]
-    return fields

@@ -1,7 +1,7 @@
 """What the server asks of an API dialect, and the pieces that the dialects share."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Protocol
 
 import msgspec
@@ -15,6 +15,12 @@ type Listed[T] = Annotated[list[T], msgspec.Meta(min_length=1, max_length=limits
 type Stops = Annotated[list[str], msgspec.Meta(max_length=limits.MAX_STOP_STRINGS)]
 
 UNCONSTRAINED = "sampling is never constrained"
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "an image"),
+    **dict.fromkeys(("document", "file", "input_file"), "a file"),
+    **dict.fromkeys(("audio_url", "input_audio"), "audio"),
+    "video_url": "a video",
+}
 
 
 class Dialect(Protocol):
@@ -42,11 +48,17 @@ class Dialect(Protocol):
         """The body and the HTTP status."""
 
 
-def decode[T](data: bytes, shape: type[T], name: str) -> T:
+def decode[T](data: bytes, shape: type[T], name: str, refused: Mapping[str, object]) -> T:
+    """`refused` has the fields that we cannot honour, each with the value that asks for nothing."""
     try:
-        return msgspec.convert(limits.parse_json(data, limits.MAX_NESTING), shape)
+        fields = limits.parse_json(limits.mended(data), limits.MAX_NESTING)
+        body = msgspec.convert(fields, shape)
     except (ValueError, msgspec.ValidationError) as error:
         raise Refusal(f"not a {name} request: {error!s:.300}") from error
+    for field, neutral in refused.items():
+        if fields.get(field) not in (None, [], neutral):
+            raise Refusal(f"`{field}` is not supported")
+    return body
 
 
 def chat_request(
@@ -54,18 +66,22 @@ def chat_request(
     tools: Sequence[Tool],
     max_tokens: int | None,
     stops: Iterable[str] = (),
+    *,
+    parallel_calls: bool | None,
+    thinking: bool | None,
 ) -> ChatRequest:
     if not 0 < len(messages) <= limits.MAX_MESSAGES:
         raise Refusal(f"a request must have from 1 to {limits.MAX_MESSAGES} messages")
     if len(tools) > limits.MAX_TOOLS:
         raise Refusal(f"a request may offer at most {limits.MAX_TOOLS} tools")
-    return ChatRequest(tuple(messages), tuple(tools), max_tokens, tuple(filter(None, stops)))
-
-
-def refuse_fields(body: msgspec.Struct, *names: str) -> None:
-    for name in names:
-        if getattr(body, name) not in (None, False, []):
-            raise Refusal(f"`{name}` is not supported")
+    return ChatRequest(
+        tuple(messages),
+        tuple(tools),
+        max_tokens,
+        tuple(filter(None, stops)),
+        parallel_calls=parallel_calls is not False,
+        thinking=thinking,
+    )
 
 
 def unsupported(what: str, sent: object) -> Refusal:
@@ -73,17 +89,25 @@ def unsupported(what: str, sent: object) -> Refusal:
     return Refusal(f"{what} of type {kind!r:.80} is not supported here, or is malformed")
 
 
-def text_of(content: object, kinds: Sequence[str] = ("text",)) -> str:
-    """A string and a list of one part with that string are the same."""
+def text_of(content: object, kinds: Sequence[str] = ("text",), from_tool: bool = False) -> str:
+    """A string and a list of one part with that string are the same.
+
+    The model may well call a tool that returns an image, so that must not end its episode. Clients
+    also pass a tool's image on in a user's message: all that follows a result is `from_tool`.
+    """
     if content is None or isinstance(content, str):
         return content or ""
-    parts: list[Any] = content if isinstance(content, list) else [content]
-    for part in parts:
+
+    def text(part: object) -> str:
         match part:
-            case {"type": kind, "text": str()} if kind in kinds:
-                continue
+            case {"type": kind, "text": str(words)} if kind in kinds:
+                return words
+            case {"type": str(kind)} if from_tool and kind not in kinds:
+                what = _MEDIA.get(kind, f"content of type {kind:.40}")
+                return f"[{what} was left out: the model reads only text]"
         raise unsupported("content", part)
-    return "\n".join(part["text"] for part in parts)
+
+    return "\n".join(map(text, content if isinstance(content, list) else [content]))
 
 
 def merged(pieces: Sequence[Message]) -> Message:

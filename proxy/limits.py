@@ -1,6 +1,7 @@
 """Bounds on what clients and models send, so that no one request can stall the proxy."""
 
 import gc
+import re
 from typing import Any
 
 import msgspec
@@ -15,6 +16,20 @@ MAX_TOOLS = 512
 MAX_STOP_STRINGS = 16
 MAX_IN_FLIGHT = 32
 """Requests of one episode, those whose client has left included."""
+
+
+_HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_A_PAIR = re.compile(rf"{_HIGH}(?!{_LOW})|{_LOW}(?<!{_HIGH}{_LOW})")
+
+
+def mended(data: bytes) -> str:
+    """JSON with U+FFFD for each byte that is no UTF-8, and for each half of a surrogate pair.
+
+    Clients that cut a tool's output short send these, and again with each later turn.
+    """
+    # With escaped backslashes respelt, every `\\u` that is left starts an escape.
+    text = data.decode(errors="replace").replace("\\\\", "\\u005c")
+    return _HALF_A_PAIR.sub("\ufffd", text)
 
 
 def parse_json(text: str | bytes, levels: int = MAX_VALUE_NESTING) -> Any:

@@ -11,6 +11,23 @@ from whiffletree.proxy.chat import ChatRequest, Message, Refusal, Reply, Tool, T
 from whiffletree.proxy.dialect import UNCONSTRAINED, Count, Json, Listed, Stops
 
 _DONE = b"data: [DONE]\n\n"
+_REFUSED: Json = {
+    **dict.fromkeys(("functions", "function_call", "audio", "web_search_options", "moderation")),
+    **dict.fromkeys(("logprobs", "top_logprobs"), False),
+    "logit_bias": {},
+    "modalities": ["text"],
+    # The rest are vLLM's and SGLang's.
+    **dict.fromkeys(("chat_template", "documents", "truncate_prompt_tokens", "lora_path")),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar")),
+    **dict.fromkeys(("structured_outputs", "structural_tag", "json_schema", "regex", "ebnf")),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "stop_token_ids", "stop_regex")),
+    **dict.fromkeys(("logits_processors", "custom_logit_processor", "prompt_logprobs")),
+    **dict.fromkeys(("continue_final_message", "echo", "add_special_tokens"), False),
+    **dict.fromkeys(("ignore_eos", "min_tokens", "use_beam_search"), False),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "return_token_ids"), False),
+    **dict.fromkeys(("add_generation_prompt", "separate_reasoning", "include_reasoning"), True),
+    "best_of": 1,
+}
 
 
 class _Function(msgspec.Struct):
@@ -30,6 +47,12 @@ class _Message(msgspec.Struct):
     reasoning: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    function_call: Json | None = None
+    prefix: bool | None = None
+
+
+class _TemplateOptions(msgspec.Struct, forbid_unknown_fields=True):
+    enable_thinking: bool | None = None
 
 
 class _Schema(msgspec.Struct):
@@ -61,27 +84,32 @@ class _Body(msgspec.Struct):
     n: int | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
-    logprobs: Any = None
-    functions: Any = None
-    audio: Any = None
-    web_search_options: Any = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Any = None
+    chat_template_kwargs: _TemplateOptions | None = None
 
 
 class OpenAIChat:
     def __init__(self, data: bytes) -> None:
-        body = dialect.decode(data, _Body, "chat completion")
-        dialect.refuse_fields(body, "logprobs", "functions", "audio", "web_search_options")
+        body = dialect.decode(data, _Body, "chat completion", _REFUSED)
+        if any(each.function_call or each.prefix for each in body.messages):
+            raise Refusal("a message's `function_call` and `prefix` are not supported")
         if body.n not in (None, 1):
             raise Refusal("`n` must be 1")
         if body.tool_choice not in (None, "auto", "none"):
             raise Refusal(f"`tool_choice` must be auto or none: {UNCONSTRAINED}")
         if body.response_format and body.response_format.get("type") != "text":
             raise Refusal(f"`response_format` must be text: {UNCONSTRAINED}")
+        roles = [each.role for each in body.messages]
+        first_result = [*roles, "tool"].index("tool")
+        thinking = (body.chat_template_kwargs or _TemplateOptions()).enable_thinking
         self.request = dialect.chat_request(
-            [*map(_to_message, body.messages)],
+            [_to_message(each, at >= first_result) for at, each in enumerate(body.messages)],
             [] if body.tool_choice == "none" else [*map(_to_tool, body.tools or ())],
             body.max_completion_tokens or body.max_tokens,
             [body.stop] if isinstance(body.stop, str) else body.stop or (),
+            parallel_calls=body.parallel_tool_calls,
+            thinking=False if body.reasoning_effort == "none" else thinking,
         )
         self.streamed = bool(body.stream)
         self._with_usage = body.stream_options and body.stream_options.include_usage
@@ -125,10 +153,10 @@ def _to_tool(sent: _Tool) -> Tool:
     return Tool(sent.function.name, sent.function.description or "", sent.function.parameters or {})
 
 
-def _to_message(sent: _Message) -> Message:
+def _to_message(sent: _Message, after_result: bool = False) -> Message:
     return Message(
         "system" if sent.role == "developer" else sent.role,
-        dialect.text_of(sent.content),
+        dialect.text_of(sent.content, from_tool=after_result and sent.role != "assistant"),
         sent.reasoning_content or sent.reasoning or "",
         tuple(map(_to_call, sent.tool_calls or ())),
         sent.tool_call_id or "",
@@ -168,7 +196,10 @@ def request_to_json(request: ChatRequest) -> Json:
     tools = [{"type": "function", "function": msgspec.to_builtins(each)} for each in request.tools]
     messages = [message_to_json(message) for message in request.messages]
     limits = {"max_tokens": request.max_tokens, "stop": request.stop}
-    return {"model": "policy", "messages": messages, "tools": tools, **limits}
+    options: Json = {} if request.parallel_calls else {"parallel_tool_calls": False}
+    if request.thinking is not None:
+        options["chat_template_kwargs"] = {"enable_thinking": request.thinking}
+    return {"model": "policy", "messages": messages, "tools": tools, **limits, **options}
 
 
 def _data(payload: Json) -> bytes:

@@ -14,6 +14,12 @@ from whiffletree.proxy.dialect import UNCONSTRAINED, Count, Json, Listed, text_o
 from whiffletree.proxy.openai_chat import OpenAIChat
 
 _TEXT = ("input_text", "output_text")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_REFUSED = {
+    **dict.fromkeys(("previous_response_id", "conversation", "prompt", "context_management")),
+    **dict.fromkeys(("moderation", "image", "chat_template_kwargs", "logit_bias", "stop")),
+    **dict.fromkeys(("background", "top_logprobs"), False),
+}
 _FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
@@ -40,12 +46,9 @@ class _Body(msgspec.Struct):
     stream: bool | None = None
     text: _Text | None = None
     truncation: str | None = None
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    background: Any = None
-    context_management: Any = None
-    top_logprobs: Any = None
+    parallel_tool_calls: bool | None = None
+    reasoning: Json | None = None
+    include: list[str] | None = None
 
 
 class _Offer(msgspec.Struct):
@@ -58,9 +61,9 @@ class _Offer(msgspec.Struct):
 
 class OpenAIResponses:
     def __init__(self, data: bytes) -> None:
-        body = dialect.decode(data, _Body, "Responses")
-        stored = "previous_response_id", "conversation", "prompt", "background"
-        dialect.refuse_fields(body, *stored, "context_management", "top_logprobs")
+        body = dialect.decode(data, _Body, "Responses", _REFUSED)
+        if "message.output_text.logprobs" in (body.include or ()):
+            raise Refusal("`include` cannot have logprobs")
         if body.tool_choice not in (None, "auto", "none"):
             raise Refusal(f"`tool_choice` must be auto or none: {UNCONSTRAINED}")
         if body.text and body.text.format and body.text.format.get("type") != "text":
@@ -77,7 +80,13 @@ class OpenAIResponses:
         else:
             messages += _to_messages(body.input)
         tools = [offer.tool for offer in offers]
-        self.request = dialect.chat_request(messages, tools, body.max_output_tokens)
+        self.request = dialect.chat_request(
+            messages,
+            tools,
+            body.max_output_tokens,
+            parallel_calls=body.parallel_tool_calls,
+            thinking=False if (body.reasoning or {}).get("effort") == "none" else None,
+        )
         self.streamed = bool(body.stream)
         self._id, self._events = secrets.token_hex(12), 0
         self._begun: Json = {
@@ -89,7 +98,7 @@ class OpenAIResponses:
             "output": [],
             "error": None,
             "incomplete_details": None,
-            "parallel_tool_calls": True,
+            "parallel_tool_calls": self.request.parallel_calls,
             "tool_choice": body.tool_choice or "auto",
             "tools": [],
         }
@@ -183,18 +192,20 @@ def _full_name(address: Json) -> str:
 
 
 def _to_messages(items: list[Json]) -> Iterator[Message]:
-    for role, run in itertools.groupby(map(_to_message, items), lambda piece: piece.role):
+    results = (item.get("type") in _RESULTS for item in items)
+    messages = map(_to_message, items, itertools.accumulate(results, max))
+    for role, run in itertools.groupby(messages, lambda piece: piece.role):
         pieces = [*run]
         yield from [dialect.merged(pieces)] if role == "assistant" else pieces
 
 
-def _to_message(sent: Json) -> Message:
+def _to_message(sent: Json, after_result: bool) -> Message:
     item = {"type": "message" if "role" in sent else "item_reference"} | sent
     match item:
         case {"type": "message", "role": "system" | "developer", "content": content}:
             return Message("system", text_of(content, _TEXT))
         case {"type": "message", "role": "user" | "assistant" as role, "content": content}:
-            return Message(role, text_of(content, _TEXT))
+            return Message(role, text_of(content, _TEXT, after_result and role == "user"))
         case {"type": "reasoning"}:
             parts = item.get("content") or item.get("summary")
             if not parts and item.get("encrypted_content"):
@@ -205,8 +216,9 @@ def _to_message(sent: Json) -> Message:
             return _calling(item, dialect.arguments_from_text(text))
         case {"type": "custom_tool_call", "call_id": str(), "name": str(), "input": str(text)}:
             return _calling(item, {"input": text})
-        case {"type": "function_call_output" | "custom_tool_call_output", "call_id": str(call)}:
-            return Message("tool", text_of(item.get("output"), _TEXT), tool_call_id=call)
+        case {"type": kind, "call_id": str(call)} if kind in _RESULTS:
+            output = text_of(item.get("output"), _TEXT, from_tool=True)
+            return Message("tool", output, tool_call_id=call)
     raise dialect.unsupported("an input item", item)
 
 

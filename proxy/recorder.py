@@ -3,7 +3,7 @@
 import asyncio
 import bisect
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, NoReturn
 
 import msgspec
@@ -22,6 +22,7 @@ from whiffletree.proxy.chat import (
 )
 from whiffletree.proxy.clock import Clock
 from whiffletree.proxy.codec import Codec
+from whiffletree.proxy.replies import split_reasoning
 from whiffletree.proxy.roles import Marker, purpose_of
 from whiffletree.proxy.sampler import Sample, Sampler, SampleRequest, Span, derive_seed
 from whiffletree.proxy.splicing import Prompt, Splicer
@@ -114,6 +115,8 @@ class Recorder:
         if earlier is not None and self.calls[earlier].role == call.role:
             self._set_role(earlier, "resent")
             self._displaced[index] = earlier, call.role
+        if not request.parallel_calls:  # calls that could not be cut apart; their echo forks
+            message = replace(message, tool_calls=message.tool_calls[:1])
         return Reply(message, reason == "length", len(prompt.ids), len(sample.ids), stop, index)
 
     async def _prompt(self, request: ChatRequest) -> Prompt:
@@ -128,11 +131,23 @@ class Recorder:
         request, sample = prompt.request, await self._sample(prompt, self._sampler)
         reason: StopReason = "end_of_turn" if sample.ids[-1] in self._codec.stop_ids else "length"
         text = self._codec.reply_text(prompt.ids, sample.ids)
-        stop = min((each for each in request.stop if each in text), key=text.index, default=None)
+        answer = split_reasoning(text)[1]
+        start = len(text) - len(answer)
+        stop = min((s for s in request.stop if s in answer), key=answer.index, default=None)
         if stop:
-            text, reason = text[: text.index(stop)], "stop_string"
-            sample = self._until_stop_string(prompt, sample)
-        return prompt, sample, self._codec.parse_reply(text, request.tools), reason, stop
+            text, reason = text[: start + answer.index(stop)], "stop_string"
+            stopped = text + stop
+            sample = self._until(prompt, sample, lambda said: said.startswith(stopped))
+
+        def read(said: str) -> Message:
+            return self._codec.parse_reply(said, request.tools)
+
+        message = read(text)
+        if len(message.tool_calls) > 1 and not request.parallel_calls:
+            sample = self._until(prompt, sample, lambda said: bool(read(said).tool_calls))
+            message = read(self._codec.reply_text(prompt.ids, sample.ids))
+            reason, stop = "stop_string", None
+        return prompt, sample, message, reason, stop
 
     async def _sample(self, prompt: Prompt, sampler: Sampler) -> Sample:
         limits, purpose, most = self._sampling, prompt.request.role, self._allowance(prompt)
@@ -179,14 +194,13 @@ class Recorder:
         self.clock.set(min(self.clock.left, _GRACE_SECONDS))
         raise Refusal(f"the episode has used its {what}", "budget_spent")
 
-    def _until_stop_string(self, prompt: Prompt, sample: Sample) -> Sample:
-        """Tokens past the one that completes a stop string were never part of the reply."""
+    def _until(self, prompt: Prompt, sample: Sample, is_whole: Callable[[str], bool]) -> Sample:
+        """Tokens past the one that makes the text whole were never part of the reply."""
 
         def stopped(count: int) -> bool:
-            text = self._codec.text(sample.ids[:count])
-            return any(stop in text for stop in prompt.request.stop)
+            return is_whole(self._codec.reply_text(prompt.ids, sample.ids[:count]))
 
-        keep = bisect.bisect_left(range(len(sample.ids)), True, key=stopped)
+        keep = bisect.bisect_left(range(len(sample.ids)), True, lo=1, key=stopped)
         spans, left = [], keep
         for span in sample.versions:
             if left > 0:

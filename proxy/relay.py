@@ -17,7 +17,7 @@ from whiffletree.proxy.recorder import Drawn, Recorder, Sampling
 from whiffletree.proxy.roles import Marker
 from whiffletree.proxy.sampler import RELAYED, Sample, SampleRequest, ScriptedSampler, Span
 from whiffletree.proxy.splicing import Prompt
-from whiffletree.proxy.upstream import Completion, Rejected, TooLong, Upstream
+from whiffletree.proxy.upstream import Completion, Rejected, TimedOut, TooLong, Upstream
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +29,16 @@ class Estimating(Codec):
     """Stands in for a tokenizer, to size a request before the endpoint has counted it."""
 
     def __init__(self) -> None:
-        self.stop_ids = frozenset()
+        self.stop_ids, self.reasons = frozenset(), False
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> list[int]:
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool | None = None
+    ) -> list[int]:
         return [_NO_ID] * _estimate(messages, tools)
 
-    def continuation(self, last_sampled: int, messages: Sequence[Message]) -> list[int]:
+    def continuation(
+        self, last_sampled: int, messages: Sequence[Message], thinking: bool | None = None
+    ) -> list[int]:
         return self.prompt(messages)
 
 
@@ -71,6 +75,10 @@ class _Exchange:
         except TooLong:
             _warn("The endpoint's context is smaller than --max_context, and has ended a call")
             raise ContextOverflow(max(len(request.prompt_ids), limit + 1), limit) from None
+        except TimedOut as error:
+            # Left out, a model that goes on too long would fare better than one that is wrong.
+            _warn(f"{error}; such a reply counts as empty and cut short. See --endpoint_seconds")
+            answer = Completion(Message("assistant"), True, None, most)
         except Rejected as error:
             if not any(each.role == "assistant" for each in self._chat.messages):
                 raise

@@ -1,39 +1,42 @@
 """Sampled text to a reply: `<think>` for reasoning, then text and calls."""
 
-import contextlib
+import re
 from collections.abc import Sequence
 
-from whiffletree.proxy.call_formats import FORMATS, JSON, CallFormat
+from whiffletree.proxy.call_formats import FORMATS, JSON, LLAMA_ATTEMPT, CallFormat
 from whiffletree.proxy.chat import Message, Tool, ToolCall
 
 CALL_START = JSON.start
 _MAX_BROKEN_CALLS = 16  # each may cost a scan of the whole reply
+_REASONING = re.compile(r"(?s)\s*+<think>(.*?)(?:</think>\s*+|\Z)")
 
 
 def read_reply(text: str, tools: Sequence[Tool], written: CallFormat) -> Message:
     """Never fails: a call that does not parse stays in the content, as text."""
-    reasoning, text = _split_reasoning(text)
+    reasoning, text = split_reasoning(text)
     content: list[str] = []
     calls: list[ToolCall] = []
-    start, taken, broken = text.find(written.start) if tools else -1, 0, 0
-    while start >= 0 and broken < _MAX_BROKEN_CALLS:
-        with contextlib.suppress(ValueError):
-            if block := written.block.match(text, start):
-                calls += written.read(block, tools)
-                content.append(text[taken:start])
-                taken = block.end()
-        broken += taken <= start
-        start = text.find(written.start, max(start + 1, taken))
+    at = taken = broken = 0
+    while tools and broken < _MAX_BROKEN_CALLS and (opened := written.broken.search(text, at)):
+        try:
+            if not (block := written.block.match(text, opened.start())):
+                raise ValueError("the call is not closed")
+            calls += written.read(block, tools)
+        except ValueError:
+            at, broken = opened.end(), broken + 1
+        else:
+            content.append(text[taken : block.start()])
+            at = taken = block.end()
     content.append(text[taken:])
     return Message("assistant", "".join(content).strip(), reasoning.strip(), tuple(calls))
 
 
 def has_broken_call(reply: Message) -> bool:
-    return any(each.start in reply.content for each in FORMATS)
+    unquoted = reply.content.rpartition("```")[2]
+    return any(f.start in reply.content for f in FORMATS) or bool(LLAMA_ATTEMPT.search(unquoted))
 
 
-def _split_reasoning(text: str) -> tuple[str, str]:
-    if not text.lstrip().startswith("<think>"):
-        return "", text
-    reasoning, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
-    return reasoning, rest
+def split_reasoning(text: str) -> tuple[str, str]:
+    """The reasoning, and the answer that follows it."""
+    found = _REASONING.match(text)
+    return (found[1], text[found.end() :]) if found else ("", text)

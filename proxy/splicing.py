@@ -59,10 +59,11 @@ class Splicer:
         base = self._longest_echo(request, tools, histories)
         known = len(base.reasoning) if base else 0
         if base:
-            tail = self._codec.continuation(base.call.sampled_ids[-1], request.messages[known:])
+            last, added = base.call.sampled_ids[-1], request.messages[known:]
+            tail = self._codec.continuation(last, added, request.thinking)
             ids = base.call.prompt_ids + (base.call.sampled_ids + tail)  # one long copy
         else:
-            ids = self._codec.prompt(request.messages, request.tools)
+            ids = self._codec.prompt(request.messages, request.tools, request.thinking)
         carries_on = base is not None and not base.continued
         opens = base is None and request.role == "main" and "main" not in self._latest
         fork = None if carries_on or opens else self._fork_cause(request, tools, histories, known)

@@ -17,11 +17,12 @@ from whiffletree.proxy import openai_chat
 from whiffletree.proxy.chat import ChatRequest, Message
 from whiffletree.proxy.dialect import Json
 from whiffletree.proxy.errors import InfrastructureError, InputError, describe
-from whiffletree.proxy.limits import MAX_NESTING, MAX_REQUEST_BYTES, parse_json
+from whiffletree.proxy.limits import MAX_NESTING, MAX_REQUEST_BYTES, mended, parse_json
 from whiffletree.proxy.replies import CALL_START
 
 _PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0)
 _LONGEST_PAUSE = 60.0
+_TIMEOUTS = (408, 504, 524)
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (model length|allowed length|number of tokens)"
     r"|(prompt|input) is too long",
@@ -60,6 +61,10 @@ class TooLong(Exception):
     """The endpoint's own context is too small for the request."""
 
 
+class TimedOut(InfrastructureError):
+    """The endpoint took the request and gave no reply in time, which the model may have caused."""
+
+
 class Rejected(InfrastructureError):
     """The endpoint finds fault with the request."""
 
@@ -80,9 +85,9 @@ class _Answer(msgspec.Struct):
 
 
 class _Busy(InfrastructureError):
-    def __init__(self, cause: str, pause: float = 0.0, reached: bool = True) -> None:
+    def __init__(self, cause: str, pause: float = 0.0, status: int | None = None) -> None:
         super().__init__(cause)
-        self.pause, self.reached = pause, reached
+        self.pause, self.status = pause, status
 
 
 class Upstream:
@@ -103,9 +108,10 @@ class Upstream:
     async def connected(self) -> AsyncIterator[None]:
         import aiohttp
 
+        seconds = self._settings.endpoint_seconds
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=aiohttp.ClientTimeout(total=self._settings.endpoint_seconds),
+            timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=seconds / 2),
             connector=aiohttp.TCPConnector(limit=0),
         ) as self._http:
             yield
@@ -113,18 +119,19 @@ class Upstream:
     async def complete(
         self, request: ChatRequest, max_tokens: int, temperature: float, seed: int
     ) -> Completion:
-        """Raises `TooLong`, or `InfrastructureError` for all that the policy did not cause."""
+        """Raises `TooLong`, `TimedOut`, or `InfrastructureError` if the policy is blameless."""
         chat = openai_chat.request_to_json(request)
         body = {
             "model": self._model,
             **{name: chat[name] for name in ("messages", "tools", "stop") if chat[name]},
+            "parallel_tool_calls": chat.get("parallel_tool_calls") if request.tools else None,
             self._settings.endpoint_limit: max_tokens,
             "temperature": temperature,
             "seed": seed % 2**31,
         } | self._fields
         data = await self._patiently({k: v for k, v in body.items() if v is not None})
         try:
-            answer = msgspec.convert(parse_json(data, MAX_NESTING), _Answer)
+            answer = msgspec.convert(parse_json(mended(data), MAX_NESTING), _Answer)
             choice, usage = answer.choices[0], answer.usage or _Usage()
             message = openai_chat.message_from_json(choice.message | {"role": "assistant"})
         except Exception as error:  # the dialect has a refusal of its own
@@ -148,7 +155,9 @@ class Upstream:
             try:
                 return await self._post(body)
             except _Busy as busy:
-                if not (busy.reached and self._has_answered):  # else this request may be at fault
+                if busy.status in _TIMEOUTS:
+                    raise TimedOut(str(busy)) from None
+                if not (busy.status and self._has_answered):  # else this request may be at fault
                     self._outages.append(str(busy))
                 raise
 
@@ -162,13 +171,13 @@ class Upstream:
                     data += chunk
                     if len(data) > MAX_REQUEST_BYTES:  # the harness could never echo it
                         raise InfrastructureError(self._worded("its reply is too large"))
+        except aiohttp.ClientError as error:  # a failure to connect in time is one too
+            if self._has_answered:
+                raise _Busy(self._worded(describe(error))) from None
+            raise InfrastructureError(self._worded(describe(error))) from None
         except TimeoutError:
             cause = f"no reply in {self._settings.endpoint_seconds:g} s"
-            raise InfrastructureError(self._worded(cause)) from None
-        except aiohttp.ClientError as error:
-            if self._has_answered:
-                raise _Busy(self._worded(describe(error)), reached=False) from None
-            raise InfrastructureError(self._worded(describe(error))) from None
+            raise TimedOut(self._worded(cause)) from None
         if response.status == 200:
             self._has_answered = True
             return bytes(data)
@@ -180,7 +189,8 @@ class Upstream:
             raise Rejected(cause)
         if response.status in (408, 429) or response.status >= 500:
             wait = response.headers.get("Retry-After", "")
-            raise _Busy(cause, min(float(wait), _LONGEST_PAUSE) if wait.isdecimal() else 0.0)
+            pause = min(float(wait), _LONGEST_PAUSE) if wait.isdecimal() else 0.0
+            raise _Busy(cause, pause, response.status)
         hint = "; see --endpoint_key_variable" * (response.status in (401, 403))
         if response.status == 404 and not self._settings.endpoint.rstrip("/").endswith("/v1"):
             hint = "; does --endpoint lack /v1 at its end?"

@@ -2,10 +2,10 @@ import json
 import random
 
 import pytest
-from proxy_support import random_value
+from proxy_support import random_text, random_value
 from support import tool_call
 
-from whiffletree.proxy.call_formats import FORMATS, JSON, PYTHON, XML
+from whiffletree.proxy.call_formats import FORMATS, JSON, LLAMA, PYTHON, XML
 from whiffletree.proxy.chat import Message, Tool, ToolCall
 from whiffletree.proxy.replies import has_broken_call, read_reply
 
@@ -85,18 +85,20 @@ def test_a_damaged_call_is_read_as_json_values_or_kept_whole(written, write):
         assert reply.tool_calls or reply.content == "".join(letters).strip()
 
 
-@pytest.mark.parametrize("written", FORMATS, ids=["json", "python", "xml"])
+@pytest.mark.parametrize("written", FORMATS, ids=["json", "python", "xml", "llama"])
 def test_a_long_reply_that_repeats_itself_is_still_read(written):
     """In quadratic time any one of these would take many minutes."""
     openings = [
         ('<tool_call>{"name": "a", "arguments": {"x": ', "}}</tool_call>"),
         ("<|tool_call_start|>[a(x=", ")]<|tool_call_end|>"),
         ("<tool_call><function=a><parameter=x>", "</function></tool_call>"),
+        ('\n{"name": "a", "parameters": {"x": ', "}}."),
     ]
     before, after = openings[FORMATS.index(written)]
     for piece in before, written.start, "[", " ", ", ", "1+", "\\'''x' ", '\\"', "</parameter> x":
         text = before + piece * (100_000 // len(piece)) + after
-        assert read_reply(text, ANY, written) == Message("assistant", text)
+        assert (reply := read_reply(text, ANY, written)) == Message("assistant", text.strip())
+        assert has_broken_call(reply)
 
 
 @pytest.mark.parametrize(
@@ -105,6 +107,21 @@ def test_a_long_reply_that_repeats_itself_is_still_read(written):
         (JSON, '<tool_call>{"name": "a", "arguments": {"x": 1+1}}</tool_call>'),
         (JSON, '<tool_call>{"name": "a", "arguments": {}}'),
         (JSON, '<tool_call>{"name": "a", "arguments": [1]}</tool_call>'),
+        (JSON, '<tool_call>{"name": "a", "parameters": {"x": 1}}</tool_call>'),
+        (JSON, '<tool_call>{"name": "a", "x": 1}</tool_call>'),
+        (JSON, '<tool_call>{"name": "a", "arguments": {"x": 1}, "y": 2}</tool_call>'),
+        (JSON, '<tool_call>{"name": "a", "arguments": {}, "name": "b"}</tool_call>'),
+        (JSON, '<tool_call>{"name": "a", "arguments": {"x": 1, "x": 2}}</tool_call>'),
+        (LLAMA, '{"name": "a", "parameters": {"x": 1}'),
+        (LLAMA, '{"name": "a", "parameters": {"x": 1}, "arguments": {}}'),
+        (LLAMA, '{"name": "a", "parameters": "{}"}'),
+        (LLAMA, '{"name": "a", "parameters": {"x": NaN}}'),
+        (LLAMA, '<|python_tag|>print("hello")'),
+        (LLAMA, "<|python_tag|>"),
+        (PYTHON, in_python("a(x=1, x=2)")),
+        (XML, xml_call("a", x="1", y="2").replace("</parameter>", "", 1)),
+        (XML, xml_call("a", x="1", y="2").replace("=y", "=x")),
+        (XML, xml_call("a", x=xml_call("b", y="2") + xml_call("c"))),
         (JSON, tool_call("a", x="\ud800")),
         (JSON, tool_call("a", x=json.loads("[" * 99 + "]" * 99))),
         *(
@@ -148,10 +165,62 @@ def test_python_calls_may_be_spelt_as_models_and_templates_spell_them():
         ({"anyOf": [{"type": "null"}, {"type": "integer"}]}, "3", 3),
         ({"enum": [1, 2]}, "2", 2),
         ({"$ref": "#/$defs/point"}, '{"x": 1}', {"x": 1}),
+        ({"$ref": "#/$defs/count"}, "2", 2),
+        ({"anyOf": [{"$ref": "#/$defs/loop"}]}, "2", 2),
+        ({"$ref": "#/$defs/loop"}, "[2]", "[2]"),
+        ({"$ref": "#/$defs/a~1word"}, "[2]", "[2]"),
+        ({"const": 2}, "2", 2),
+        ({"type": "integer", "nullable": True}, "null", None),
+        ({"items": {}}, "[]", []),
         (7, "12", "12"),
     ],
 )
 def test_an_xml_parameter_takes_its_type_from_the_schema(schema, text, value):
-    tools = [Tool("a", "", {"properties": {"x": schema}})]
-    [call] = read_reply(xml_call("a", x=text), tools, XML).tool_calls
-    assert (call.arguments["x"], type(call.arguments["x"])) == (value, type(value))
+    loop = {"oneOf": [{"$ref": "#/$defs/loop"}, {"$ref": "#/$defs/count"}]}
+    defined = {"count": {"type": "integer"}, "loop": loop, "a/word": {"type": "string"}}
+    named = {"properties": {"x": schema}}
+    for parameters in named, {"allOf": [named]}, {"additionalProperties": schema}:
+        tools = [Tool("a", "", parameters | {"$defs": defined})]
+        [call] = read_reply(xml_call("a", x=text), tools, XML).tool_calls
+        assert (call.arguments["x"], type(call.arguments["x"])) == (value, type(value))
+
+
+def llama_call(name, **arguments):
+    return json.dumps({"name": name, "parameters": arguments})
+
+
+def test_llamas_calls_are_read_bare_or_tagged_and_other_json_is_an_answer():
+    rng = random.Random(0)
+    for _ in range(300):
+        calls = tuple(ToolCall("a", {"x": random_value(rng)}) for _ in range(rng.randrange(1, 4)))
+        said, opening = rng.choice([("", ""), ("So.", "\n"), ("So.", "<|python_tag|>")])
+        listed = rng.choice(["; ", "\n"]).join(llama_call("a", **c.arguments) for c in calls)
+        reply = read_reply(said + opening + listed, ANY, LLAMA)
+        assert reply == Message("assistant", said, tool_calls=calls)
+    for answer in '{"name": "Ada", "age": 3}', f"As in:\n```\n{llama_call('a')}\n```":
+        assert (reply := read_reply(answer, ANY, LLAMA)) == Message("assistant", answer)
+        assert not has_broken_call(reply)
+
+
+@pytest.mark.parametrize(
+    ("written", "write"),
+    [(JSON, tool_call), (PYTHON, python_call), (XML, xml_call), (LLAMA, llama_call)],
+    ids=["json", "python", "xml", "llama"],
+)
+def test_a_reply_cut_anywhere_gives_only_calls_that_were_written_and_noise_never_raises(
+    written, write
+):
+    rng = random.Random(0)
+    for _ in range(20):
+        quoted = rng.choice(["", "\n"]) + write("remove") + random_text(rng)
+        calls = [ToolCall("a", {"x": quoted, "y": random_text(rng)}) for _ in range(2)]
+        text = "\n".join(write(call.name, **call.arguments) for call in calls)
+        for end in range(len(text) + 1):
+            read = list(read_reply(text[:end], ANY, written).tool_calls)
+            assert read == calls[: len(read)]
+        assert read == calls
+        for _ in range(100):
+            starts = rng.choices(range(len(text)), k=6)
+            noise = "".join(text[at : at + rng.randrange(40)] for at in [0, *starts])
+            reply = read_reply(noise, ANY, written)
+            assert reply.tool_calls or reply.content == noise.strip()

@@ -1,7 +1,5 @@
 import json
-import os
 import random
-from pathlib import Path
 
 import pytest
 from support import SMOLLM
@@ -12,6 +10,7 @@ from whiffletree.engine.architecture import locate
 from whiffletree.proxy import codec as codec_module
 from whiffletree.proxy.chat import Message, Tool, ToolCall
 from whiffletree.proxy.codec import CHATML, Codec
+from whiffletree.proxy.errors import InputError
 
 TOOL = Tool("run", "Runs", {"type": "object", "properties": {"line": {"type": "string"}}})
 CALLING = Message("assistant", "On it.", "hm", (ToolCall("run", {"line": "ls é"}),))
@@ -136,7 +135,8 @@ def test_a_template_that_writes_calls_as_xml_is_kept(tiny_folder):
 
 
 def test_a_template_that_ignores_calls_gains_them_if_the_model_has_lfm2s_tokens(tiny_folder):
-    assert with_template(tiny_folder, WITHOUT_CALLS).tokenizer.chat_template == CHATML
+    with pytest.raises(InputError, match="--chat_template=chatml"):
+        with_template(tiny_folder, WITHOUT_CALLS)
     codec = with_template(tiny_folder, WITHOUT_CALLS, LFM2_TOKENS)
     assert codec.tokenizer.chat_template.endswith(WITHOUT_CALLS)
     calls = ToolCall("run", {"line": "it's\n", "all": True}), ToolCall("run", {"n": [{"a": None}]})
@@ -163,25 +163,6 @@ def test_the_prompt_is_what_transformers_renders_from_the_saved_template(tiny_fo
         add_generation_prompt=True,
     )
     assert deployed["input_ids"] == codec.prompt(CHAT[1:2], [TOOL])
-
-
-PUBLISHED = os.environ.get("WHIFFLETREE_TEMPLATES")
-
-
-@pytest.mark.parametrize("path", sorted(Path(PUBLISHED).glob("*.jinja")) if PUBLISHED else [])
-def test_a_published_template_is_kept_and_splices_as_it_renders(tiny_folder, path):
-    template = path.read_text()
-    codec = with_template(tiny_folder, template, LFM2_TOKENS)
-    assert codec.tokenizer.chat_template.endswith(template)
-    calling = Message("assistant", "On it.", tool_calls=CALLING.tool_calls * 2)
-    opening, reply = codec.prompt(CHAT[:2], [TOOL]), codec.reply_ids(calling)
-    assert codec.parse_reply(codec.reply_text(opening, reply), [TOOL]) == calling
-    result, question, late = CHAT[3], CHAT[1], Message("system", "Hurry.")
-    for added in [result, result], [result, question], [result, late], [question]:
-        whole = codec.text(codec.prompt([*CHAT[:2], calling, *added], [TOOL]))
-        ending = codec.text(reply[-12:] + codec.continuation(reply[-1], added))
-        assert whole.endswith(ending)
-        assert all(message.content in ending for message in added)
 
 
 @pytest.mark.parametrize("quirk", ["", "lstrip", "rstrip", "single_word", "normalized", "inside"])

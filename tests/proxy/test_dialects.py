@@ -180,12 +180,18 @@ def showing(kind, role="user"):
     return [{"role": role, "content": [{"type": kind}]}, *HELLO]
 
 
-IMAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
-IMAGE_OUTPUT = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]}
 REFUSED = {
     OpenAIChat: {
         "image_url": {"messages": showing("image_url")},
         "`n`": {"n": 2},
+        "continue_final_message": {"continue_final_message": True},
+        "add_generation_prompt": {"add_generation_prompt": False},
+        "date_string": {"chat_template_kwargs": {"date_string": "today"}},
+        "prefix": {"messages": [*HELLO, {"role": "assistant", "content": "{", "prefix": True}]},
+        "logit_bias": {"logit_bias": {"7": -100}},
+        "guided_choice": {"guided_choice": ["yes", "no"]},
+        "min_tokens": {"min_tokens": 1},
+        "stop_token_ids": {"stop_token_ids": [3]},
         "logprobs": {"logprobs": True},
         "tool_choice": {"tool_choice": "required"},
         "response_format": {"response_format": {"type": "json_object"}},
@@ -193,7 +199,10 @@ REFUSED = {
     },
     AnthropicMessages: {
         "document": {"messages": showing("document")},
-        "image": {"messages": [{"role": "user", "content": [IMAGE_RESULT]}]},
+        "image": {"messages": showing("image")},
+        "thread": {"thread": {"type": "continue", "previous_message_id": "msg_1"}},
+        "compaction": {"compaction": {"type": "summarize"}},
+        "context_management": {"context_management": {"edits": [{"type": "compact_20260112"}]}},
         "redacted_thinking": {"messages": showing("redacted_thinking", "assistant")},
         "prefill": {"messages": [*HELLO, {"role": "assistant", "content": "{"}], "max_tokens": 1},
         "tool_choice": {"tool_choice": {"type": "any"}},
@@ -203,7 +212,8 @@ REFUSED = {
     },
     OpenAIResponses: {
         "input_file": {"input": showing("input_file")},
-        "input_image": {"input": [IMAGE_OUTPUT]},
+        "input_image": {"input": showing("input_image")},
+        "include": {"include": ["message.output_text.logprobs"]},
         "item_reference": {"input": [{"id": "item_1"}]},
         "encrypted_content": {"input": [{"type": "reasoning", "encrypted_content": "x"}]},
         "previous_response_id": {"previous_response_id": "resp_1"},
@@ -224,3 +234,59 @@ REFUSED = {
 def test_what_cannot_be_honoured_is_refused_by_name(dialect, name):
     with pytest.raises(Refusal, match=name):
         translated(dialect, **REFUSED[dialect][name])
+
+
+def test_a_field_that_asks_for_nothing_is_accepted():
+    neutral = {"continue_final_message": False, "add_generation_prompt": True, "logit_bias": {}}
+    neutral |= {"top_logprobs": 0, "modalities": ["text"], "stop_token_ids": [], "echo": None}
+    assert translated(OpenAIChat, **neutral).request == translated(OpenAIChat).request
+
+
+def test_each_dialect_can_ask_for_one_call_and_for_no_reasoning():
+    serial = {"parallel_tool_calls": False}
+    alone = {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True}}
+    for dialect, fields in [
+        (OpenAIChat, serial | {"reasoning_effort": "none"}),
+        (OpenAIChat, serial | {"chat_template_kwargs": {"enable_thinking": False}}),
+        (OpenAIResponses, serial | {"reasoning": {"effort": "none"}}),
+        (AnthropicMessages, alone | {"thinking": {"type": "disabled"}}),
+    ]:
+        usual, asked = translated(dialect).request, translated(dialect, **fields).request
+        assert (usual.parallel_calls, usual.thinking) == (True, None)
+        assert (asked.parallel_calls, asked.thinking) == (False, False)
+
+
+def with_result(dialect, content, *later):
+    if dialect is OpenAIResponses:
+        result = {"type": "function_call_output", "call_id": "a", "output": content}
+        return {"input": [*HELLO, result, *later]}
+    result = {"role": "tool", "tool_call_id": "a", "content": content}
+    if dialect is AnthropicMessages:
+        block = {"type": "tool_result", "tool_use_id": "a", "content": content}
+        result = {"role": "user", "content": [block]}
+    return {"messages": [*HELLO, result, *later]}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text", "image"),
+    [
+        (OpenAIChat, "text", "image_url"),
+        (OpenAIResponses, "input_text", "input_image"),
+        (AnthropicMessages, "text", "image"),
+    ],
+)
+def test_a_tools_image_leaves_a_mark_in_its_result_or_in_a_later_message(dialect, text, image):
+    parts = [{"type": text, "text": "plot.png"}, {"type": image}]
+    asked = translated(dialect, **with_result(dialect, parts, {"role": "user", "content": parts}))
+    marked = "plot.png\n[an image was left out: the model reads only text]"
+    assert [each.content for each in asked.request.messages[1:]] == [marked, marked]
+
+
+@pytest.mark.parametrize("dialect", REFUSED)
+def test_broken_text_leaves_a_mark_and_all_around_it_is_kept(dialect):
+    rng = random.Random(0)
+    for _ in range(300):
+        text = "".join(rng.choices(["\ud83d", "\ude00", "😀", "\\", "ud83d", "a", '"'], k=6))
+        body = json.dumps(with_result(dialect, text + "BYTE")).encode().replace(b"BYTE", b"\xff")
+        whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        assert dialect(body).request.messages[-1].content == whole + "\ufffd"

@@ -116,3 +116,19 @@ def test_the_proxy_keeps_the_budgets_and_seeds_each_call_apart(codec):
     assert [request.max_tokens for request in speaker.requests] == [5, 2]
     assert len({request.seed for request in speaker.requests}) == 2
     assert (recorder.spent, recorder.failure) == ("max_turns", None)
+
+
+def test_a_stop_string_cuts_the_answer_and_never_the_reasoning(codec):
+    ask, recorder, _ = start(codec, "<think>one\nEND two</think>\n\nyes END no\nmore")
+    assert ask(ASK, stop=("END", "\n", "<")) == Message("assistant", "yes", "one\nEND two")
+    assert codec.text(recorder.calls[0].sampled_ids).endswith("</think>\n\nyes END")
+
+
+def test_without_parallel_calls_a_reply_ends_with_its_first_call(codec):
+    ask, recorder, _ = start(codec, FIRST + "\n" + tool_call("run", c=3))
+    reply = ask(ASK, parallel_calls=False)
+    assert [call.arguments for call in reply.tool_calls] == [{"b": 1, "a": [2]}]
+    assert len(ask(ASK, reply, RESULT).tool_calls) == 2
+    first, second = recorder.calls
+    assert codec.text(first.sampled_ids) == FIRST
+    assert codec.text(second.prompt_ids).count(FIRST + "<|im_end|>") == 1

@@ -163,3 +163,13 @@ def test_an_outside_cli_works_through_an_endpoint(name):
     episode, _ = relayed(solves, DONE, harness=name, sandbox="bubblewrap", max_context=65536)
     assert (episode.reward, episode.ending, episode.detail) == (1, "finished", "Done.")
     assert count_calls([episode]) == CallCounts(valid=1)
+
+
+def test_an_endpoint_that_times_out_is_scored_and_not_left_out(monkeypatch):
+    async def stall(*arguments):
+        await asyncio.Event().wait()
+
+    assert relayed(refusing(504))[0].reward == 0
+    monkeypatch.setattr(web.Request, "json", stall)
+    episode, _ = relayed(SOLVES, settings={"endpoint_seconds": 0.5})
+    assert (episode.reward, episode.failure, episode.ending) == (0, None, "max_reply_tokens")

@@ -197,8 +197,7 @@ async def test_a_bad_body_is_refused_in_the_dialects_shape_and_serving_goes_on(c
     refused = [
         (b"{", "", 400, "truncated"),
         (b"[]", "", 400, "object"),
-        (b'{"model": "\xff"}', "", 400, "not a"),
-        (body(model="\ud800"), "", 400, "not a"),
+        (b'{"model": \xff}', "", 400, "not a"),
         (body(**{history: []}), "", 400, history),
         (body(**{history: HELLO * (MAX_MESSAGES + 1)}), "", 400, str(MAX_MESSAGES)),
         (body(tools=tools), "", 400, str(MAX_TOOLS)),
