@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Annotated
@@ -46,13 +47,17 @@ def _print_study(study: Study) -> None:
 def _rows(study: Study) -> Iterator[list[str]]:
     for where, outcome in study.outcomes.items():
         failed = f", {outcome.failed_episodes} episodes failed" * bool(outcome.failed_episodes)
-        label = f"{where} ({outcome.tasks} tasks{failed})"
+        broken = f", {outcome.verifier_errors} verifier errors" * bool(outcome.verifier_errors)
+        label = f"{where} ({outcome.tasks} tasks{failed}{broken})"
         if not outcome.tasks:
             yield [label]
         for name, figure in (outcome.pass_at_1 | outcome.differences).items():
             cells = _cells(figure, "+.2f" if name in outcome.differences else ".2f")
             yield [label, name, *cells, "primary" * ((where, name) == ("held_out", PRIMARY))]
             label = ""
+        for name, by_seed in outcome.mean_reward.items():
+            rewards = *by_seed, statistics.fmean(by_seed)
+            yield ["", f"(mean reward of {name})", *(f"{each:.2f}" for each in rewards)]
 
 
 def _cells(figure: Figure, form: str) -> list[str]:

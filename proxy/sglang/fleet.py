@@ -157,11 +157,14 @@ class Fleet:
             await asyncio.gather(*watches, return_exceptions=True)
 
     async def _examine(self, member: _Member) -> Abilities:
-        url = member.server.url
-        member.abilities = found = await examine(member.server, self._needs, self.view().experts)
+        found = await examine(member.server, self._needs, self.view().experts)
+        if not self._needs.publishes and _holds_trained(found.label or ""):
+            raise ServerFault(
+                member.server.url,
+                "holds weights that a training run gave it, not those of --model; start it again",
+            )
+        member.abilities = found
         if not self._needs.publishes:
-            if _holds_trained(found.label or ""):
-                log.warning("%s holds weights that a training run gave it, not its own", url)
             self._serve(member, Holding(0, seeded=self._seeds or found.deterministic))
         return found
 

@@ -20,6 +20,7 @@ from whiffletree.rollout.tasks.documents import to_text
 _SHOWN_CHARACTERS, _SHOWN_MESSAGES = 1500, 40
 _SYMPTOMS = {
     "failure": ("the episode could not be run", ("material",)),
+    "verifier_error": ("broke the verifier", ()),
     "unknown_tool": ("called a tool that is not on offer", ("material", "tools")),
     "useless_tool": ("called a tool that never works", ("tools",)),
     "bad_arguments": ("gave a tool the wrong arguments", ("material", "tools")),
@@ -101,6 +102,7 @@ def _symptoms(episode: Episode) -> Iterator[str]:
     answers = "\n".join(each.content for each in messages if each.role == "tool")
     seen = {kind: bool(re.search(pattern, answers)) for kind, pattern in _ANSWERS.items()} | {
         "unknown_tool": any(call.name not in offered for r in replies for call in r.tool_calls),
+        "verifier_error": episode.verifier_error,
         "malformed_call": any(map(has_broken_call, replies)),
         "max_reply_tokens": any(call.stop_reason == "length" for call in episode.calls),
     }

@@ -52,10 +52,11 @@ def source_digest(spec: str, unit: Unit) -> str:
 
 
 def loaded_digest(spec: str, tasks: TaskSet) -> str:
-    """Of the tasks' content, and of the code of each module that their spec names."""
+    """Of the tasks' content, and of the code of each module or grader that their spec names."""
     modules = [sys.modules.get(name) for name in re.findall(r"([\w.]+):\w", spec)]
     paths = [Path(file) for each in modules if (file := getattr(each, "__file__", None))]
-    code = [_of_file(each) for each in paths if each.is_file()]
+    paths += [Path(name).expanduser() for name in re.findall(r"=([^=,]+\.py):\w", spec)]
+    code = [read_text(each) for each in paths if each.suffix == ".py" and each.is_file()]
     return digest(digest_of_all(tasks.train), digest_of_all(tasks.held_out), code)
 
 

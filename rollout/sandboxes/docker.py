@@ -35,6 +35,7 @@ from whiffletree.rollout.sandboxes.docker_engine import (
 from whiffletree.rollout.sandboxes.docker_images import find_image
 from whiffletree.rollout.sandboxes.docker_programs import LISTING, Programs, programs_of
 from whiffletree.rollout.sandboxes.listing import visit_archive
+from whiffletree.rollout.sandboxes.waiting import off_the_clock
 
 _ROOT = "0"
 _AGENT = 1000
@@ -189,7 +190,8 @@ class DockerSandbox:
         try:
             async with self._turn:
                 self._refuse_if_over()
-                return await off_loop(lambda: self._blaming(work))
+                with off_the_clock():
+                    return await off_loop(lambda: self._blaming(work))
         except _Unusable as error:
             raise FileError(f"{path}: {error}") from error
 
@@ -221,7 +223,8 @@ class DockerSandbox:
                 for _ in range(2):
                     self._refuse_if_over()
                     if not self._handle.running:
-                        await off_loop(lambda: self._blaming(self._handle.start))
+                        with off_the_clock():
+                            await off_loop(lambda: self._blaming(self._handle.start))
                     reply, note = await self._execute(argv, seconds, kept, stdin, environment)
                     if reply.began:
                         return reply, note
@@ -253,7 +256,8 @@ class DockerSandbox:
         running = in_thread(lambda: self._blaming(execute))
         try:
             # A busy engine's delay is not the command's time.
-            await asyncio.wait_for(began.wait(), ENGINE_SECONDS)
+            with off_the_clock():
+                await asyncio.wait_for(began.wait(), ENGINE_SECONDS)
             reply = await asyncio.wait_for(asyncio.wrap_future(running), seconds)
         except TimeoutError:
             await self._stop()

@@ -47,7 +47,7 @@ async def find_image(engine: Engine, container: Container, limits: Limits) -> Im
             with engine.client() as api:
                 try:
                     if isinstance(source, Path):  # The time of its tag is that of its last use.
-                        api.tag(name, *name.split(":"))
+                        api.tag(name, _BUILT, name.partition(":")[2])
                     return _describe(api, name)
                 except docker.errors.NotFound:
                     if isinstance(source, Path):

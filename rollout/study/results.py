@@ -37,6 +37,9 @@ class Outcome(msgspec.Struct, frozen=True):
     failed_episodes: int
     pass_at_1: dict[str, Figure]
     differences: dict[str, Figure]
+    mean_reward: dict[str, list[float]] = {}
+    """By model and then by seed."""
+    verifier_errors: int = 0
 
 
 class Study(msgspec.Struct, frozen=True, kw_only=True):
@@ -78,10 +81,11 @@ def write_study(folder: Place, study: Study) -> None:
 
 def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> Outcome:
     """From each model's episodes, seed by seed, on the tasks that all of them scored."""
-    _refuse_edited(e for seeds in episodes.values() for each in seeds for e in each)
+    everything = [e for seeds in episodes.values() for each in seeds for e in each]
+    _refuse_edited(everything)
     rates = {model: list(map(_rates, seeds)) for model, seeds in episodes.items()}
     tasks = sorted(set.intersection(*(set(each) for seeds in rates.values() for each in seeds)))
-    failed = sum(e.reward is None for seeds in episodes.values() for each in seeds for e in each)
+    failed = sum(each.reward is None for each in everything)
     if not tasks:
         return Outcome(0, failed, {}, {})
     tables = {
@@ -93,7 +97,14 @@ def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> Outcome:
         failed,
         {model: figure(table, least=0.0) for model, table in tables.items()},
         {f"{a} - {b}": figure(tables[a] - tables[b], least=-1.0) for a, b in DIFFERENCES},
+        {model: [_mean_reward(each, tasks) for each in seeds] for model, seeds in episodes.items()},
+        sum(each.verifier_error for each in everything),
     )
+
+
+def _mean_reward(episodes: Sequence[Episode], tasks: Sequence[str]) -> float:
+    means = means_by((each.task, each.reward) for each in episodes if each.reward is not None)
+    return float(np.mean([means[task] for task in tasks]))
 
 
 def _refuse_edited(episodes: Iterable[Episode]) -> None:

@@ -109,6 +109,19 @@ async def test_what_a_reply_lacks_later_in_a_run_is_named_too(start, versions, s
 
 
 @in_a_loop
+async def test_weights_left_by_a_training_run_are_not_scored_as_the_models(start, versions):
+    server = start()
+    async with fleet_of(server, publishes=True) as fleet:
+        await publish(fleet, versions, 1)
+    with pytest.raises(InputError, match="weights that a training run gave it"):
+        async with fleet_of(server):
+            pass
+    server.restart()
+    async with fleet_of(server) as fleet:
+        assert check(request(), await fleet.sample(request()), versions) == [0]
+
+
+@in_a_loop
 async def test_a_run_starts_if_any_server_answers_and_the_others_join_later(start):
     up, late = start(), start()
     late.die()

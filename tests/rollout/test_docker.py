@@ -15,10 +15,13 @@ from contextlib import contextmanager
 import pytest
 
 from whiffletree.harness_space.sandbox import FileError, Limits, Outcome
+from whiffletree.proxy.clock import Clock
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.sandboxes import Container, check_sandbox, docker_images, open_sandbox
+from whiffletree.rollout.sandboxes.docker_container import Handle
 from whiffletree.rollout.sandboxes.docker_engine import LABEL, owner_labels
 from whiffletree.rollout.sandboxes.docker_limits import reachable_resolvers
+from whiffletree.rollout.sandboxes.waiting import timed_by
 
 HANG_SECONDS = 180
 MIB = 2**20
@@ -262,6 +265,32 @@ def test_many_files_that_pass_the_total_end_the_sandbox(as_root, ending):
 
 
 @slow
+def test_waits_for_the_engine_are_off_the_clock(as_root, monkeypatch):
+    clock, stood_still = Clock(999), {}
+
+    def watch(name, work):
+        def watched(*arguments):
+            if name == "execute":  # Its thread starts before the wait for it does.
+                wait_until(lambda: clock.left == clock.left)
+            stood_still[name] = clock.left == clock.left
+            return work(*arguments)
+
+        monkeypatch.setattr(Handle, name, watched)
+
+    async def play():
+        async with as_root() as sandbox:
+            await sandbox.end_processes()
+            for name in "start", "execute", "download":
+                watch(name, getattr(Handle, name))
+            with timed_by(clock):
+                assert await sandbox.run("echo 1 > f") == Outcome(0)
+                assert await sandbox.download("/app/f", 9) == b"1\n"
+
+    run(play())
+    assert stood_still == {"start": True, "execute": True, "download": True}
+
+
+@slow
 def test_what_root_can_do_is_an_outcome(as_root):
     async def play():
         async with as_root(memory_bytes=32 * MIB, processes=16, disk_bytes=MIB) as sandbox:
@@ -425,7 +454,7 @@ def test_only_the_built_images_used_last_are_kept(engine, busybox_image, tmp_pat
 
     async def use(name):
         (tmp_path / "Dockerfile").write_text(f"FROM {busybox_image}\nLABEL made={name}\n")
-        limits, container = Limits(built_images=2), Container(tmp_path)
+        limits, container = Limits(built_images=2, keep_programs=True), Container(tmp_path)
         async with open_sandbox("docker", {}, limits=limits, container=container):
             pass
 

@@ -12,6 +12,7 @@ from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.study.plot import plot
 from whiffletree.rollout.study.results import figure, outcome, read_study, write_study
+from whiffletree.tools.study import _print_study
 
 SAMPLE = Path(__file__).parents[1] / "data/study"
 
@@ -86,3 +87,15 @@ def test_episodes_of_a_task_that_was_edited_between_parts_are_not_paired():
     assert ran("", "a", "a").tasks == 1
     with pytest.raises(InputError, match="task t: was edited"):
         ran("a", "a", "b")
+
+
+def test_a_study_shows_rewards_short_of_a_pass_and_verifiers_that_broke(capsys):
+    def seed(reward):
+        broken = Episode("b", "h", (), 0.0, verifier_error=True)
+        return [*(Episode("a", "h", (), each) for each in (reward, reward)), broken]
+
+    found = outcome({model: [seed(0.2), seed(0.8)] for model in ("warm_start", "single", "multi")})
+    _print_study(replace(read_study(SAMPLE), outcomes={"base": found}))
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "(2 tasks, 6 verifier errors) warm_start 0.00 0.00 0.00" in printed
+    assert "(mean reward of multi) 0.10 0.40 0.25" in printed

@@ -1,5 +1,6 @@
 """The verb, with real sandboxes, proxy and shards, and a model that follows its instructions."""
 
+import dataclasses
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.harness_space.units.material import Material
 from whiffletree.rollout.improve import workshop
 from whiffletree.rollout.improve.workshop import Workshop
+from whiffletree.rollout.judge import Judging
 from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import read_shard
 from whiffletree.tools.improve import main
@@ -347,6 +349,31 @@ def test_a_modules_tasks_edited_under_the_same_ids_void_the_trial(improve, old, 
     assert improve(*flags, "--step=status")["candidates"][0]["void"] == ["tasks"]
     again = improve(*flags, "--step=try")
     assert (again["trial"], again["passed"]) == (2, False)
+
+
+def test_a_broken_verifier_is_a_finding_of_its_own(improve, old):
+    edit("shouts.py", "== wanted", "== wnated")
+    [finding] = improve("--tasks=shouts.py:tasks", "--step=attempt")["findings"]
+    assert finding["text"] == "3 of 3: broke the verifier"
+
+
+def test_a_parquet_files_rows_and_its_graders_code_are_part_of_the_evidence(unit, tmp_path):
+    import pyarrow.parquet
+
+    def digest(answer, score):
+        rows = {"question": [f"Question {n}?" for n in range(9)], "answer": [answer] * 9}
+        pyarrow.parquet.write_table(pyarrow.table(rows), tmp_path / "t.parquet")
+        (tmp_path / "mark.py").write_text(f"def mark(reply, row):\n    return {score}\n")
+        found = []
+        for options in "", f":grader={tmp_path}/mark.py:mark":
+            shop.named_tasks = f"{tmp_path}/t.parquet{options}"
+            found.append(dataclasses.replace(shop, _loaded={}).tasks_digest(Judging()))
+        return found
+
+    shop = Workshop.read(unit)
+    first, other_rows, other_code = digest("a", 1), digest("b", 1), digest("a", 0.5)
+    assert first == digest("a", 1) and not set(first) & set(other_rows)
+    assert (first[0] == other_code[0], first[1] == other_code[1]) == (True, False)
 
 
 ON_DEMAND = """
