@@ -8,7 +8,7 @@ import functools
 import hashlib
 import inspect
 import types
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
 import msgspec
@@ -36,12 +36,12 @@ class Digests:
     def question(self, task: Task) -> int:
         """The same for two tasks that the agent could not tell apart."""
         said = [each.content for each in task.messages if each.role != "system"] or [task.prompt]
-        said[-1] = said[-1].removesuffix(ASK_FOR_BOX).removesuffix(ASK_FOR_TAG)
+        asked = " ".join(said).removesuffix(ASK_FOR_BOX).removesuffix(ASK_FOR_TAG)
         steps = [(step.prompt, step.prepare) for step in task.steps]
         if not (task.files or steps or task.container):
-            return _key(said)
+            return question_key(asked)
         setting = self._of([task.files, steps, task.container], 0, True)
-        return _key([*said, setting.hex()])
+        return question_key(f"{asked} {setting.hex()}")
 
     def _of(self, value: object, depth: int, ours: bool) -> bytes:
         if isinstance(value, bytes):
@@ -83,10 +83,10 @@ def digest_of_all(tasks: Sequence[Task]) -> str:
     return hashlib.sha256(msgspec.json.encode(whole)).hexdigest()
 
 
-def _key(texts: Iterable[str]) -> int:
+def question_key(asked: str) -> int:
     """64 bits of what is asked, white space aside."""
-    text = " ".join(" ".join(texts).split())
-    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:8])
+    text = b" ".join(asked.strip().encode(errors="replace").split())
+    return int.from_bytes(hashlib.sha256(text).digest()[:8])
 
 
 def _set_fields(value: msgspec.Struct) -> dict[str, object]:

@@ -14,7 +14,7 @@ from whiffletree.harness_space.plain import Plain
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.assignment import Assignment, evaluation_jobs, training_jobs
 from whiffletree.rollout.tasks import check_tasks, load_tasks
-from whiffletree.rollout.tasks.identity import digest_of_all
+from whiffletree.rollout.tasks.identity import Digests, digest_of_all
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Half of 30?"}]
 PLANETS = ["Mars", "Venus", "Earth"]
@@ -90,7 +90,9 @@ def reward(task, reply):
     ],
 )
 def test_a_layout_loads_with_no_options(tmp_path, suffix, row, shown, right, wrong):
-    [task] = everything(save(tmp_path / f"données.{suffix}", [row]))
+    path = save(tmp_path / f"données.{suffix}", [row])
+    [task] = everything(path)
+    assert suffix == "csv" or load_tasks(path).train.keys[0] == Digests().question(task)
     assert shown in task.prompt and "hush" not in task.prompt
     assert ("<FINAL_ANSWER>" if suffix == "csv" else "\\boxed{}") in task.prompt
     assert [reward(task, f"Well.\n\\boxed{{{given}}}") for given in (right, wrong)] == [1, 0]

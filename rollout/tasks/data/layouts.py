@@ -23,6 +23,7 @@ from whiffletree.rollout.tasks.graders.answers import ExpectedAnswer, Rule
 from whiffletree.rollout.tasks.graders.code_tests import ASK_FOR_CODE, CodeTests
 from whiffletree.rollout.tasks.graders.final_answer import ASK_FOR_BOX, ASK_FOR_TAG, names_a_form
 from whiffletree.rollout.tasks.graders.user_reward import UserReward, load_reward
+from whiffletree.rollout.tasks.identity import Digests, question_key
 
 type Row = dict[str, Any]
 
@@ -67,6 +68,8 @@ class Layout:
         except InputError as error:
             raise InputError(f"{path}: {error}; {self._listed}") from None
         self._function = load_reward(self.grader) if ":" in self.grader else None
+        extras = (self.columns[part] for part in ("context", "choices", "source_files"))
+        self._has_extras = any([*extras, options.template, self.grader == "code"])
 
     def __str__(self) -> str:
         parts = [part for part in ("question", "context", "choices") if self.columns[part]]
@@ -80,19 +83,33 @@ class Layout:
     def cell(self, row: Row, part: str) -> Any:
         return _at(row, column) if (column := self.columns[part]) else None
 
+    def key(self, row: Row) -> int:
+        """Refuses a bad row as `task` does, and gives its question's key at a third of the cost."""
+        if self._has_extras:
+            task = self.task(row)
+            task.prompt.encode()
+            return Digests().question(task)
+        question = self.cell(row, "question")
+        if not (isinstance(question, str) and question.strip()):
+            question = " ".join(each.content for each in self._chat(row) if each.role != "system")
+        question.encode()
+        self._verifier(row, question)
+        return question_key(question)
+
     def task(self, row: Row) -> Task:
         """Its id is empty if the row has none."""
         chat, files = self._chat(row), self._files(row)
         verifier, closing = self._verifier(row, chat[-1].content)
         asked = [chat[-1].content]
-        if not self._options.template:
+        if not self._options.template and self.columns["context"]:
             asked.insert(0, cells.read_context(self.cell(row, "context")))
+        if not self._options.template and self.columns["choices"]:
             asked.append(cells.list_choices(self.cell(row, "choices")))
-        if not self._is_table and any(_asks(verifier, each.content) for each in chat):
+        is_answer = isinstance(verifier, ExpectedAnswer) and not self._is_table
+        if is_answer and any(names_a_form(each.content) for each in chat):
             closing = ""
         sources = f"Use these files in the working folder: {', '.join(files)}.\n" if files else ""
-        said = "\n\n".join(filter(None, [*asked, sources + closing]))
-        chat[-1] = Message("user", said)
+        chat[-1] = Message("user", "\n\n".join(filter(None, [*asked, sources + closing])))
         if self._options.system:
             chat = [
                 Message("system", self._options.system),
@@ -240,7 +257,7 @@ class Layout:
             return choice, f"The answer is the label of one choice. {ask}"
         if not (answers := cells.read_answers(answer)):
             raise InputError("answer is empty")
-        own = cells.as_text(self.cell(row, "tolerance"))
+        own = self.columns["tolerance"] and cells.as_text(self.cell(row, "tolerance"))
         tolerance = read_tolerance(own) if own else self._options.tolerance
         rule = _RULES.get(self.grader, "auto")
         return ExpectedAnswer(answers[0], tolerance, tuple(answers[1:]), rule), ask
@@ -258,11 +275,6 @@ def _at(row: Row, column: str) -> Any:
 
 def _guess(name: str, columns: Collection[str]) -> str:
     return f" (is it {close!r}?)" if (close := find_close(name, columns)) else ""
-
-
-def _asks(verifier: Verifier, prompt: str) -> bool:
-    """Whether the prompt itself says what the grader reads."""
-    return isinstance(verifier, ExpectedAnswer) and names_a_form(prompt)
 
 
 def _as_one_prompt(chat: list[Message]) -> str:

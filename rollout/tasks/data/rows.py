@@ -10,7 +10,7 @@ import mmap
 import pickle
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Self
+from typing import IO, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _SAMPLED_ROWS = 100
 _BAD_SHARE = 0.01
+_MARKS = {None: 0, "train": 1, "held_out": 2}
 _SPLITS: dict[str, Split | None] = {
     "": None,
     "train": "train",
@@ -36,12 +37,6 @@ _SPLITS: dict[str, Split | None] = {
     "test": "held_out",
     "validation": "held_out",
 }
-
-
-class _Read(NamedTuple):
-    entry: Entry
-    layout: Layout | None = None
-    row: Row | None = None
 
 
 def sample_of(part: Part, options: Options) -> Row:
@@ -54,42 +49,43 @@ def sample_of(part: Part, options: Options) -> Row:
 
 
 def entries_of(parts: Sequence[Part], options: Options) -> Iterator[Entry]:
-    for entry, _, _ in _read(parts, options):
-        if isinstance(entry, Loaded) and not entry.task.id:
-            name = hashlib.sha256(entry.task.prompt.encode()).hexdigest()[:12]
-            entry = replace(entry, task=replace(entry.task, id=name))
-        yield entry
+    for part, layout in _laid_out(parts, options):
+        for number, row in part.rows(options):
+            name = f"{part.path.name}:{number}"
+            try:
+                if isinstance(row, InputError):
+                    raise row
+                name = as_text(layout.cell(row, "id")) or name
+                task, split = layout.task(row), _read_split(layout.cell(row, "split"), part)
+                digest = hashlib.sha256(task.prompt.encode()).hexdigest()
+                yield Loaded(part.place(number), replace(task, id=task.id or digest[:12]), split)
+            except (InputError, UnicodeEncodeError) as error:
+                yield Broken(name, _cause(part, number, error), bool(options.bad_rows))
 
 
-def _read(parts: Sequence[Part], options: Options) -> Iterator[_Read]:
-    """A row that holds no task is `left_out`; one that cannot be read at all is not."""
+def _laid_out(parts: Sequence[Part], options: Options) -> Iterator[tuple[Part, Layout]]:
     said = ""
     for part in parts:
-        sample = sample_of(part, options)
-        layout = Layout(sample, options, part.path, part.is_table) if sample else None
-        if layout and said != (said := str(layout)):
-            log.info("%s: %s", part.path, said)
+        if sample := sample_of(part, options):
+            layout = Layout(sample, options, part.path, part.is_table)
+            if said != (said := str(layout)):
+                log.info("%s: %s", part.path, said)
+            yield part, layout
+            continue
         for number, row in part.rows(options):
-            place, name = part.place(number), f"{part.path.name}:{number}"
-            if isinstance(row, InputError) or not layout:
-                yield _Read(Broken(name, f"{place}: {row or 'the row is empty'}"))
-                continue
-            try:
-                task = layout.task(row)
-                task.prompt.encode()
-                split = _read_split(as_text(layout.cell(row, "split")), part.is_table)
-                yield _Read(Loaded(place, task, split), layout, row)
-            except (InputError, UnicodeEncodeError) as error:
-                cause = error if isinstance(error, InputError) else "holds half a character"
-                name = as_text(layout.cell(row, "id")) or name
-                left_out = bool(options.bad_rows) or not part.is_table
-                yield _Read(Broken(name, f"{place}: {cause}", left_out))
+            if isinstance(row, InputError):
+                raise InputError(_cause(part, number, row))
 
 
-def _read_split(text: str, strict: bool) -> Split | None:
+def _cause(part: Part, number: int, error: Exception) -> str:
+    cause = error if isinstance(error, InputError) else "holds half a character"
+    return f"{part.place(number)}: {cause}"
+
+
+def _read_split(cell: object, part: Part) -> Split | None:
     """Published data also uses the word for other things."""
-    name = text and column_name(text)
-    if name not in _SPLITS and strict:
+    name = column_name(text := as_text(cell))
+    if name not in _SPLITS and part.is_table:
         raise InputError(f"split {text!r}{suggest(name, filter(None, _SPLITS))}")
     return _SPLITS.get(name)
 
@@ -101,36 +97,49 @@ class Rows(OnDemand):
     """
 
     def __init__(self, parts: Sequence[Part], options: Options) -> None:
-        ends, keys, ids, marks = (array.array(code) for code in "QQqb")
+        self._ends, self._keys, self._ids, self._marks = (array.array(code) for code in "QQqb")
         self._layouts: list[tuple[int, Layout]] = []
-        whole, digests, bad, first_bad = hashlib.sha256(), Digests(), 0, ""
-        with tempfile.TemporaryFile() as copied:
-            size = copied.write(b"\0")  # An empty file cannot be mapped.
-            for entry, layout, row in _read(parts, options):
-                if isinstance(entry, Broken):
-                    if not (entry.left_out or options.bad_rows):
-                        raise InputError(entry.error)
-                    bad, first_bad = bad + 1, first_bad or entry.error
-                    continue
-                assert layout
-                if not self._layouts or self._layouts[-1][1] is not layout:
-                    self._layouts.append((len(ends), layout))
-                ends.append(size := size + copied.write(pickle.dumps(row)))
-                keys.append(key := digests.question(entry.task))
-                ids.append(hash(entry.task.id or key))
-                marks.append({None: 0, "train": 1, "held_out": 2}[entry.split])
-                whole.update(ascii(row).encode())
-            copied.flush()
-            self._mapped = mmap.mmap(copied.fileno(), 0, access=mmap.ACCESS_READ)
-        if bad and not (ends and (options.bad_rows or bad <= _BAD_SHARE * len(ends))):
-            hint = f" (bad rows: {bad}; the option bad_rows=skip leaves them out)" if ends else ""
+        bad, first_bad = 0, ""
+        with tempfile.TemporaryFile() as file:
+            file.write(b"\0")  # An empty file cannot be mapped.
+            for part, layout in _laid_out(parts, options):
+                self._layouts.append((len(self._ends), layout))
+                for cause in self._copy(part, layout, options, file):
+                    bad, first_bad = bad + 1, first_bad or cause
+            file.seek(0)
+            self._whole = hashlib.file_digest(file, "sha256").digest()
+            self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        good = len(self._ends)
+        if bad and not (good and (options.bad_rows or bad <= _BAD_SHARE * good)):
+            hint = f" (bad rows: {bad}; the option bad_rows=skip leaves them out)" if good else ""
             raise InputError(first_bad + hint)
         if bad:
-            log.warning("Rows left out: %d of %d. The first: %s", bad, bad + len(ends), first_bad)
-        self._ends, self._keys, self._marks = ends, np.array(keys), np.array(marks)
-        self._is_repeat = np.ones(len(ends), bool)
-        self._is_repeat[np.unique(ids, return_index=True)[1]] = False
-        self._chosen, self._whole = np.arange(len(ends)), whole.digest()
+            log.warning("Rows left out: %d of %d. The first: %s", bad, bad + good, first_bad)
+        self._chosen, self._is_repeat = np.arange(good), np.ones(good, bool)
+        self._is_repeat[np.unique(self._ids, return_index=True)[1]] = False
+
+    def _copy(self, part: Part, layout: Layout, options: Options, file: IO[bytes]) -> Iterator[str]:
+        """Gives what is wrong with each row that holds no task."""
+        pickler = pickle.Pickler(file, 5)
+        pickler.fast = True  # Then equal rows give equal bytes, for the digest.
+        has_ids, has_splits = layout.columns["id"], layout.columns["split"]
+        for number, row in part.rows(options):
+            if isinstance(row, InputError):
+                if not options.bad_rows:
+                    raise InputError(_cause(part, number, row))
+                yield _cause(part, number, row)
+                continue
+            try:
+                key = layout.key(row)
+                split = _read_split(layout.cell(row, "split"), part) if has_splits else None
+            except (InputError, UnicodeEncodeError) as error:
+                yield _cause(part, number, error)
+                continue
+            pickler.dump(row)
+            self._ends.append(file.tell())
+            self._keys.append(key)
+            self._ids.append(hash((has_ids and as_text(layout.cell(row, "id"))) or key))
+            self._marks.append(_MARKS[split])
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -151,7 +160,7 @@ class Rows(OnDemand):
     @property
     def keys(self) -> np.ndarray:
         """Equal for tasks that ask the same."""
-        return self._keys[self._chosen]
+        return np.asarray(self._keys)[self._chosen]
 
     def where(self, wanted: np.ndarray) -> Self:
         some = copy.copy(self)
@@ -160,7 +169,7 @@ class Rows(OnDemand):
 
     def marked(self, split: Split) -> np.ndarray:
         """Which rows, or their twins, name that split."""
-        named = self._marks[self._chosen] == (1 if split == "train" else 2)
+        named = np.asarray(self._marks)[self._chosen] == _MARKS[split]
         return np.isin(self.keys, self.keys[named])
 
     def split(self) -> tuple[Self, Self]:

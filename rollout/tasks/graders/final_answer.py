@@ -9,14 +9,14 @@ LONGEST_ANSWER = 250
 _TAGGED = re.compile(r"<FINAL_ANSWER>((?:(?!<FINAL_ANSWER>).)*?)</FINAL_ANSWER>", re.I | re.DOTALL)
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox) *\{)|\\.|[{}]", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:\\text|\\q?quad|\b(or|and)\b|[\s$,;{}()\[\]\\])*", re.I)
-_HASHES = re.compile(r"####(?!#)[ \t]*(\S.*)")
+_HASHES = re.compile(r"####[ \t]*(\S.*)")
 _LABELLED = re.compile(r"[*#\s]*(?:the )?(?:final )?answer\b(?: is\b:?|\**:)\**\s*(\S.*)", re.I)
-_FORM = re.compile(r"\\boxed|####|<FINAL_ANSWER>|\bAnswer: *\$?Answer", re.I)
+_FORMS = ("\\boxed", "####", "<FINAL_ANSWER>", "Answer: $Answer")
 
 
 def names_a_form(prompt: str) -> bool:
     """Whether it asks for the answer in a form that is read here."""
-    return bool(_FORM.search(prompt))
+    return any(form in prompt for form in _FORMS)
 
 
 def final_answer(reply: str) -> str | None:
@@ -30,16 +30,15 @@ def final_answer(reply: str) -> str | None:
 
 def marked_answer(text: str, depth: int = 3) -> str | None:
     """What the last mark holds, of our tag, a box and `####`."""
-    found = [(each.end(), each[1]) for each in _TAGGED.finditer(text)] + _boxes(text)
-    if "####" in text:
-        *_, hashes = None, *_HASHES.finditer(text)
+    found = [(each.end(), each[1]) for each in _TAGGED.finditer(text)] if "</" in text else []
+    found += _boxes(text) if "box" in text else ()
+    if "####" in text and (hashes := _HASHES.match(text, text.rfind("####"))):
         # Further up, beside another mark, it is a heading.
-        if hashes and (not found or not text[hashes.end() :].strip()):
-            found.append((hashes.end(), hashes[1]))
+        found += [] if found and text[hashes.end() :].strip() else [(hashes.end(), hashes[1])]
     if not found:
         return None
-    answer = max(found, key=lambda each: each[0])[1].strip()
-    inner = marked_answer(answer, depth - 1) if depth else None
+    answer = max(found)[1].strip()
+    inner = marked_answer(answer, depth - 1) if depth and not answer.isalnum() else None
     return answer if inner is None else inner
 
 
@@ -47,7 +46,7 @@ def _boxes(text: str) -> list[tuple[int, str]]:
     """Where each ends, and what it holds. Boxes side by side are one answer of several parts."""
     boxes: list[tuple[int, str]] = []
     depth, opened = 0, None
-    for token in _BOX_OR_BRACE.finditer(text) if "box" in text else ():
+    for token in _BOX_OR_BRACE.finditer(text):
         if token[1]:
             depth, opened = 1, token
         elif opened and token[0] in ("{", "}"):
