@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from whiffletree.engine import pod
 from whiffletree.engine.export import describe_model
 from whiffletree.engine.model import Decoder
-from whiffletree.engine.policy import OpenPolicy, open_policy
+from whiffletree.engine.policy import OpenPolicy, as_begun, open_policy
 from whiffletree.engine.preparing import (
     Progress,
     checked_tasks,
@@ -157,9 +157,13 @@ def workbench(
     """`weights` is the folder to load, if that is not what the settings name."""
     if not settings.run_dir:
         raise InputError("--run_dir: name a folder for the run")
-    named = replace(settings.policy, model=weights or settings.policy.model)
-    policy = open_policy(named, settings.rollouts.sampling)
-    folder, runner = RunFolder(settings.run_dir), Runner(policy.codec, settings.rollouts)
+    folder = RunFolder(settings.run_dir)
+    named, sampling = pod.decide(
+        lambda: as_begun(folder, settings.policy, settings.rollouts.sampling)
+    )
+    policy = open_policy(replace(named, model=weights or named.model), sampling)
+    rollouts = replace(settings.rollouts, sampling=sampling.suited(policy.codec.reasons))
+    settings, runner = replace(settings, rollouts=rollouts), Runner(policy.codec, rollouts)
     with contextlib.ExitStack() as stack:
         background = stack.enter_context(open_background())
         free = (*MAY_ALWAYS_CHANGE, *may_change)

@@ -22,7 +22,7 @@ from whiffletree.engine.architecture import (
 from whiffletree.engine.checkpoints import Checkpoints
 from whiffletree.engine.mesh import make_mesh
 from whiffletree.engine.model import Decoder, base_table
-from whiffletree.engine.policy import OpenPolicy
+from whiffletree.engine.policy import OpenPolicy, make_tokenizer_portable
 from whiffletree.engine.settings import ExportForm, StoredType
 from whiffletree.engine.weights import (
     abstract_decoder,
@@ -122,6 +122,8 @@ def _described(
             if (generation := folder / "generation_config.json").exists():
                 # No top-k: SGLang refuses 0, and transformers refuses -1 and reads none as 50.
                 _amend(generation, top_k=Architecture.read(description).vocabulary)
+            if (tokenizer := folder / "tokenizer_config.json").exists():
+                make_tokenizer_portable(tokenizer)
             if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
                 _amend(folder / "config.json", dtype=dtype, torch_dtype=dtype)
             yield folder

@@ -1,6 +1,7 @@
 """A model with its tokenizer, on a mesh, ready to be sampled from or trained."""
 
 import dataclasses
+import json
 import logging
 import os
 import tempfile
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from msgspec.structs import replace
 
 from whiffletree.engine import pod
 from whiffletree.engine.architecture import Architecture, locate
@@ -22,7 +24,9 @@ from whiffletree.engine.weights import load_decoder, wait_for_all
 from whiffletree.proxy.codec import Codec
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import Sampling
-from whiffletree.rollout.storage import cache_folder
+from whiffletree.proxy.templates import is_ours
+from whiffletree.rollout.run_folder import RunFolder
+from whiffletree.rollout.storage import cache_folder, read_if_there
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +86,29 @@ def open_policy(settings: Policy, sampling: Sampling) -> OpenPolicy:
     limits = sampling.max_context, settings.cache_tokens
     codec = Codec.load(folder, settings.thinking, settings.chat_template)
     return OpenPolicy(folder, architecture, codec, mesh, dtype, *limits, scratch)
+
+
+def as_begun(run: RunFolder, settings: Policy, sampling: Sampling) -> tuple[Policy, Sampling]:
+    """What was left to suit the model stays as it was chosen when the run began."""
+    stored = run.settings() if run.is_begun() else {}
+    if (stored.get("model"), stored.get("max_context")) != (settings.model, sampling.max_context):
+        return settings, sampling
+    template = read_if_there(run.model / "chat_template.jinja") or b""
+    if stored.get("chat_template", "auto") == "auto" and is_ours(template.decode(errors="replace")):
+        settings = replace(settings, chat_template="chatml")
+    most = sampling.max_reply_tokens or stored.get("max_reply_tokens", 0)
+    return settings, replace(sampling, max_reply_tokens=most)
+
+
+def make_tokenizer_portable(path: Path) -> None:
+    """Respells a `tokenizer_config.json` of transformers 5, so that version 4 reads it too."""
+    config = json.loads(path.read_bytes())
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    # Under this class, each version takes tokenizer.json as it is.
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    config["model_input_names"] = ["input_ids", "attention_mask"]
+    path.write_text(json.dumps(config, indent=2))
 
 
 def keep_compilations() -> None:

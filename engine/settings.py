@@ -184,6 +184,9 @@ class Serving(Struct, frozen=True, kw_only=True):
     host: Annotated[str, _says("Beyond loopback, the control routes need a token.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _says("0 picks a free one.")] = 8000
     seed: Annotated[_Count, _says("Seeds all sampling.")] = 0
+    finish_seconds: Annotated[
+        _Rate, _says("An episode expires if it is not finished this long after its time is up.")
+    ] = 3600.0
     policy: Policy = Policy()
     servers: Servers = Servers()
     sampling: Sampling = Sampling()

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import json
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -28,6 +29,8 @@ from whiffletree.proxy.errors import InputError
 
 FILE_BYTES = 4 * 2**30
 _INDEX = ".safetensors.index.json"
+
+log = logging.getLogger(__name__)
 
 
 def abstract_decoder(
@@ -91,7 +94,14 @@ def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Dec
 def reading(
     folder: Path, architecture: Architecture, mesh: Mesh, dtype: DTypeLike
 ) -> Iterator[Callable[[Weight], jax.Array]]:
-    with _tensors(folder, base_table(architecture)) as tensors:
+    with _tensors(folder, table := base_table(architecture)) as tensors:
+        if unused := set(tensors).difference(*map(_names, table.values())):
+            log.warning(
+                "%s: config.json has no place for these tensors, so they are not used, and no "
+                "export has them: %s",
+                folder,
+                ", ".join(sorted(unused)),
+            )
 
         def load(weight: Weight) -> jax.Array:
             stacked, shape = weight.stacked, weight.shape

@@ -143,7 +143,7 @@ class Codec:
         markup = self._any_markup if message.role == "tool" else self._special
         texts, calls = [message.content], []
         for call in message.tool_calls:
-            if isinstance(call.arguments, dict) or self._format is JSON:
+            if isinstance(call.arguments, dict) or self._format == JSON:
                 calls.append(ToolCall(*_shielded([call.name, call.arguments], markup)))
             else:  # these formats have no place for arguments that do not parse
                 texts.append(f"{call.name}({call.arguments})")

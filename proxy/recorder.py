@@ -30,6 +30,7 @@ from whiffletree.proxy.splicing import Prompt, Splicer
 type Drawn = tuple[Prompt, Sample, Message, StopReason, str | None]
 """A reply with what it was drawn from, and last the stop string that ended it."""
 
+_REPLY_TOKENS = 1024
 _SLOW_BYTES = 2**19
 """Tokenising more than this would hold up the other episodes."""
 _GRACE_SECONDS = 5.0
@@ -43,7 +44,13 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     max_turns: Annotated[
         int, Meta(ge=1, description="Calls of each role allowed to an episode.")
     ] = 32
-    max_reply_tokens: Annotated[int, Meta(ge=1, description="Tokens in one reply.")] = 1024
+    max_reply_tokens: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="Tokens in one reply; 0 is 1,024, or half the context if it may reason.",
+        ),
+    ] = 0
     max_context: Annotated[
         int, Meta(ge=2, description="Tokens in one call, prompt and reply together.")
     ] = 8192
@@ -53,6 +60,11 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     episode_seconds: Annotated[
         float, Meta(gt=0, description="An agent's time, not counting its waits for the model.")
     ] = 1800.0
+
+    def suited(self, reasons: bool) -> "Sampling":
+        """With a limit on replies, if none was given."""
+        usual = max(_REPLY_TOKENS, self.max_context // 2 if reasons else 0)
+        return replace(self, max_reply_tokens=self.max_reply_tokens or usual)
 
 
 class Recorder:
@@ -175,7 +187,8 @@ class Recorder:
 
     def _allowance(self, prompt: Prompt) -> int:
         """The most tokens that the reply may have."""
-        limits, room = self._sampling, self._sampling.max_context - len(prompt.ids)
+        limits = self._sampling.suited(self._codec.reasons)
+        room = limits.max_context - len(prompt.ids)
         unspent = limits.max_episode_tokens - self._sampled_tokens
         if self._started[prompt.request.role] >= limits.max_turns:
             self._end("max_turns", f"{limits.max_turns} turns")

@@ -29,7 +29,7 @@ class Estimating(Codec):
     """Stands in for a tokenizer, to size a request before the endpoint has counted it."""
 
     def __init__(self) -> None:
-        self.stop_ids, self.reasons = frozenset(), False
+        self.stop_ids, self.reasons = frozenset(), True  # it may, and room costs us nothing
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool | None = None

@@ -290,6 +290,7 @@ class RunFolder:
             f"--{name}={stored[name]} (now {value})"
             for name, value in given.items()
             if name not in may_change and stored.get(name, value) != value
+            if (name, value) != ("max_reply_tokens", 0)  # which was left to suit the model
         ]
         if changes:
             self._start_over(f"holds a run with {', '.join(changes)}; use another --run_dir")

@@ -18,6 +18,7 @@ from whiffletree.harness_space.clis.launcher import SOCKET_NAME, Cli, Exited
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.plain import Plain
 from whiffletree.harness_space.sandbox import Limits, Sandbox
+from whiffletree.harness_space.threaded import run_harness
 from whiffletree.proxy.call import transcript
 from whiffletree.proxy.chat import Message, Refusal
 from whiffletree.proxy.codec import Codec
@@ -127,7 +128,8 @@ class _Attempt:
     ) -> None:
         self.settings, self.task, self.harness = runner.settings, job.task, job.harness
         self.proxy, self.ending = proxy, "finished"
-        sampling, prompts = self.settings.sampling, self.settings.cli_prompts
+        sampling = self.settings.sampling.suited(runner.codec.reasons)
+        prompts = self.settings.cli_prompts
         self.cli = job.harness if isinstance(job.harness, Cli) else None
         if self.cli:
             small = (
@@ -184,7 +186,7 @@ class _Attempt:
         recorder.clock.set(seconds or self.settings.sampling.episode_seconds)
         endpoint = self.proxy.open(recorder)
         with timed_by(recorder.clock):
-            agent = asyncio.create_task(self.harness.run(prompt, sandbox, endpoint))
+            agent = asyncio.create_task(run_harness(self.harness, prompt, sandbox, endpoint))
         timer = asyncio.create_task(recorder.clock.run_out())
         try:
             await asyncio.wait([agent, timer], return_when=asyncio.FIRST_COMPLETED)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from whiffletree.engine.settings import Serving, Training
+from whiffletree.proxy.recorder import Sampling
 from whiffletree.tools.display import notice
 from whiffletree.tools.flags import flag_names
 from whiffletree.tools.script import run_script
@@ -17,10 +18,9 @@ def _serve(settings: Serving) -> None:
 
     given = os.environ.get("WHIFFLETREE_TOKEN")
 
-    def on_ready(url: str, token: str | None) -> None:
+    def on_ready(url: str, token: str | None, sampling: Sampling) -> None:
         if token and not given:
             print(f"Control token: {token}")
-        sampling = settings.sampling
         notice(
             f"Sampling at --temperature={sampling.temperature:g}, whatever a client asks for, with "
             f"--max_context={sampling.max_context} and "

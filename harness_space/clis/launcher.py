@@ -75,7 +75,7 @@ class Cli:
             "CLI": _CLI,
             "FILES": _FILES,
             "MAX_CONTEXT": self.sampling.max_context,
-            "MAX_REPLY_TOKENS": self.sampling.max_reply_tokens,
+            "MAX_REPLY_TOKENS": self.sampling.suited(reasons=False).max_reply_tokens,
             "COMPACT_AT": self.sampling.max_context * 3 // 4,
         }
 
