@@ -13,7 +13,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.episode import Episode, are_tied, with_broken_ranked_last
 from whiffletree.rollout.running import Job, all_of
 
 type Plan = Callable[[int, int], Sequence[Sequence[Job]]]
@@ -134,7 +134,10 @@ class Batches:
         return ready
 
     def _started(self, jobs: Sequence[Job]) -> asyncio.Task[list[Episode]]:
-        return asyncio.create_task(all_of(map(self._run, jobs), self._count))
+        async def run() -> list[Episode]:
+            return with_broken_ranked_last(await all_of(map(self._run, jobs), self._count))
+
+        return asyncio.create_task(run())
 
     def _count(self) -> None:
         if self._on_episode:
@@ -146,7 +149,7 @@ def _age(group: _Group) -> tuple[int, int, int]:
 
 
 def _ties(episodes: Sequence[Episode]) -> bool:
-    return len({episode.reward for episode in episodes} - {None}) < 2
+    return are_tied([each.reward for each in episodes if each.reward is not None])
 
 
 def _is_too_long(episodes: Sequence[Episode]) -> bool:

@@ -106,6 +106,7 @@ def test_tasks_edited_under_the_same_ids_are_refused(run, edited):
     assert contents(run.path) == before
 
 
+@pytest.mark.slow
 def test_a_finished_model_with_no_checkpoint_is_not_written_over(run):
     brief("--steps=1")
     first = exported(run.path)
@@ -168,6 +169,28 @@ def test_ctrl_c_at_a_terminal_exits_with_130_and_loses_no_step(run):
         log = process.stderr.read()
     assert (process.returncode, "Traceback" in log) == (130, False), log
     assert saved_steps(run.checkpoints) == [len(run.metrics.read())]
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_leaves_a_save_that_never_ends(run):
+    Path("stuck.py").write_text(
+        "import sys, threading\n"
+        "from whiffletree.engine.checkpoints import Checkpoints\n"
+        "from tasks import tasks\n"
+        "def hang(*arguments):\n"
+        "    print('stuck', file=sys.stderr, flush=True)\n"
+        "    threading.Event().wait()\n"
+        "Checkpoints._finish = hang\n"
+    )
+    command = [*COMMAND, "train", *BRIEF_TRAINING, "--tasks=stuck.py:tasks", "--steps=9999"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            for awaited in "grpo 1/", "stuck":
+                next(line for line in process.stderr if awaited in line)
+                process.send_signal(signal.SIGINT)
+            assert (process.wait(120), "Traceback" in process.stderr.read()) == (130, False)
+        finally:
+            process.kill()
 
 
 @pytest.mark.slow
@@ -252,10 +275,11 @@ class History:
             self.lines[log.path] = [line for line in lines if line["step"] <= self.safe]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
 def test_no_order_of_commands_loses_a_finished_model_a_log_line_or_a_users_file(run, seed):
     history = History(run, seed)
-    acts = ["train", "kill", "resume", "evaluate", "export", "write"] * (2 if seed else 1)
+    acts = ["train", "kill", "resume", "evaluate", "export", "write"] * 2
     for act in "train", *history.rng.sample(acts, len(acts)), "resume":
         getattr(history, act)()
         history.check()

@@ -10,7 +10,7 @@ import pytest
 import runs
 from runs import brief
 
-from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.run_folder import RunFolder
 
 unpack = runs.unpack
@@ -51,6 +51,15 @@ def test_long_prompts_are_counted_and_left_out_and_the_first_is_named(run, caplo
 def test_a_run_in_which_no_prompt_fits_says_so(run):
     with pytest.raises(InputError, match="--max_context=1024: none of the prompts"):
         brief("--tasks=odd.py:all_long", "--group_size=2")
+
+
+def test_a_broken_verifier_is_shown_once_and_a_step_of_nothing_else_stops_the_run(run, caplog):
+    brief("--tasks=odd.py:one_broken", "--steps=2", "--groups_per_step=5", "--group_size=2")
+    assert caplog.text.count("The verifier of task t3 broke") == 1
+    assert "in typo" in caplog.text
+    with pytest.raises(InfrastructureError, match=r"broke in all 6 .*Verdikt"):
+        brief("--tasks=odd.py:all_broken", "--run_dir=other")
+    assert not RunFolder("other").export.exists()
 
 
 def test_stored_batches_repeat_and_failures_are_imitated_only_if_asked_for(run):

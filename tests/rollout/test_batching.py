@@ -115,6 +115,20 @@ def test_prompts_that_are_too_long_give_way_and_use_up_no_replacement(bound, gro
     assert sum(len(batch.replaced) for batch in batches) >= 0.99 * 20 * groups
 
 
+def test_neither_rounding_nor_a_broken_verifier_makes_a_group_worth_keeping():
+    class Breaking(World):
+        async def run(self, job):
+            broken = job[3] == 1
+            return Episode(
+                "t", "h", (call([1], [2]),), 0.0 if broken else -1.0, verifier_error=broken
+            )
+
+    for world in World(jittery(0), lambda job: 1 - 6e-8 * job[3]), Breaking(None):
+        [batch] = world.batches(range(1, 2), max_replacements=1)
+        assert len(batch.replaced) == 4
+    assert {each.reward for each in batch.episodes} == {-1}
+
+
 def test_a_resume_admits_no_more_than_a_fresh_start():
     world = World(jittery(0), groups=8)
 
