@@ -1,4 +1,4 @@
-"""Compilations for NVIDIA GPUs. They need the cuda extra, and no GPU."""
+"""Compilations for NVIDIA GPUs. They need the cuda extra, and JAX_PLATFORMS=cpu with no GPU."""
 
 import json
 

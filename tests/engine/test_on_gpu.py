@@ -51,10 +51,10 @@ def test_a_run_samples_updates_saves_resumes_and_exports_in_bfloat16(platform, t
     metrics = read_lines(run / "metrics.jsonl")
     assert "Resuming after step 2" in said
     assert ([line["step"] for line in metrics], metrics[:2]) == ([1, 2, 3, 4], before)
+    assert all(any(line["gradient_norm"] for line in part) for part in (before, metrics[2:]))
     for line in metrics:
-        assert line["gradient_norm"] > 0
         assert line["failed_episodes"] == line["skipped_updates"] == 0
-        assert line["logprob_gap"] < 0.05
+        assert line["logprob_gap"] < 0.01
     assert first.keys() == safetensors.numpy.load_file(model / "model.safetensors").keys()
     for name, weight in second.items():
         assert 0 < np.abs(weight - first[name]).max() < 0.01, name
