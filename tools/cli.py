@@ -21,7 +21,7 @@ VERBS = {
     "harnesses": "list a set of harnesses and check its balance",
     "install": "install outside agent CLIs, such as Claude Code",
     "tasks": "check a set of tasks",
-    "plan": "compile the training step for a TPU slice, and see if it fits",
+    "plan": "compile a run for GPUs or TPUs that you need not have, and see if it fits",
     "bench": "time whiffletree beside a baseline",
 }
 
