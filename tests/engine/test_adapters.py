@@ -134,6 +134,7 @@ def test_a_lora_run_resumes_to_the_bit_and_exports_both_ways(tmp_path):
     assert all(line["logprob_gap"] < 1e-5 for line in read_lines(resumed.metrics.path))
     assert not (resumed.export / "config.json").exists()
     assert not (whole.export / "adapter_config.json").exists()
+    resumed = RunFolder(resumed.path.rename(tmp_path / "moved"))  # with the base inside it
     export_run(resumed, tmp_path / "merged", "float32")
     export_run(whole, tmp_path / "adapter", "float32", "adapter")
     np.testing.assert_equal(tensors(tmp_path / "merged"), tensors(whole.export))
