@@ -129,11 +129,11 @@ class _Run:
                         began = time.perf_counter()
                         shard, making = feed(done + 1, state.model)
                         fed = time.perf_counter()
-                        state, figures = learn(
+                        updated, figures = learn(
                             state, shard, done + 1, reference, settings, bench.policy.mesh
                         )
                         check_same_network(done + 1, figures | making, settings, bench.policy)
-                        jax.block_until_ready(state)
+                        state = jax.block_until_ready(updated)  # a refused step is never saved
                         done, now = done + 1, time.perf_counter()
                         figures |= {"train_seconds": now - fed, "step_seconds": now - began}
                         pod.lead(partial(self._report, done, shard, figures | making, events))

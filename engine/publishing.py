@@ -166,7 +166,7 @@ def _tolerance(settings: Training, policy: OpenPolicy) -> float:
 def check_same_network(
     step: int, metrics: Mapping[str, float], settings: Training, policy: OpenPolicy
 ) -> None:
-    """The error is not one on which the loop saves, since the step has spoilt the weights."""
+    """Called before the loop takes up the weights of a step, so that spoilt ones are not saved."""
     if "staleness_mean" not in metrics:  # stored shards may be another model's
         return
     limit = max(_tolerance(settings, policy), _LEAST_GAP_LIMIT)

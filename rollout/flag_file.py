@@ -17,6 +17,8 @@ def read_line(line: str) -> tuple[str, str | None] | None:
         raise ValueError(_ONE_FLAG)
     flag, equals, rest = found.groups()
     if escaped := re.fullmatch(rf"\s*\$'((?:[^'\\]|\\.)*)'{_END}", rest):
+        if unknown := set(re.findall(r"\\(.)", escaped[1])) - set("\\'\"nrtxuU"):
+            raise ValueError(f"\\{min(unknown)} is not an escape; write a backslash as \\\\")
         return flag, escaped[1].encode("latin-1", "backslashreplace").decode("unicode_escape")
     if quoted := re.fullmatch(rf"""\s*(['"])(.*?)\1{_END}""", rest):
         if re.search(rf"{quoted[1]}\s+--[\w-]+[=\s]{quoted[1]}", quoted[2]):

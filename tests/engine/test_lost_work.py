@@ -16,7 +16,7 @@ from runs import BRIEF, BRIEF_TRAINING, brief, contents, exported
 from safetensors.numpy import load_file
 from support import COMMAND, Silent
 
-from whiffletree.engine import experiment
+from whiffletree.engine import experiment, loop
 from whiffletree.engine.evaluating import evaluate
 from whiffletree.engine.export import export_run
 from whiffletree.engine.loop import train
@@ -131,6 +131,20 @@ def test_an_evaluation_of_a_discarded_step_is_gone(run):
         brief(*flags, progress=At(2, kill))
     assert StoredEvaluation("run").subject() == "stage base, step 0"
     assert [line["stage"] for line in run.evaluations.read()] == ["base"]
+
+
+def test_bad_input_saves_the_last_step_but_never_an_update_that_was_refused(run, monkeypatch):
+    def refuse(step=2, *rest):
+        if step == 2:
+            raise InputError("refused")
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="refused"):
+        patch.setattr(loop, "check_same_network", refuse)
+        brief("--steps=3")
+    assert saved_steps(run.checkpoints) == []
+    with pytest.raises(InputError, match="refused"):
+        brief("--steps=3", progress=At(1, refuse))
+    assert saved_steps(run.checkpoints) == [1]
 
 
 @pytest.mark.parametrize(("presses", "saved"), [(1, [2]), (2, [])])

@@ -76,6 +76,7 @@ def test_a_bad_flag_names_its_cause_and_its_place(tmp_path, flag, message):
         (b"--run_dir=a --steps=3", "one flag on a line"),
         (b"--run_dir='a' --tasks='b'", "one flag on a line"),
         (b"--run_dir='a b", "never closed"),
+        (rb"--run_dir=$'a\q'", "q is not an escape"),
         (b"\r\n", "the file is empty"),
         (b"steps: 3", "one flag on a line"),
         (b"--config=my.flags", "includes itself"),
