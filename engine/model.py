@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -160,7 +161,7 @@ def _rounded(x: Array, y: Array) -> Array:
 
     A CPU may fuse it in a loop's last rows alone, and a token's bits would depend on its row.
     """
-    return jnp.minimum(x * y, jnp.finfo(jnp.float32).max)
+    return jnp.minimum(x * y, np.finfo(np.float32).max)
 
 
 @struct.dataclass

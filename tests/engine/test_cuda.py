@@ -2,13 +2,16 @@
 
 import json
 
+import msgspec
 import pytest
 from chips import DENSE, MOE
 from support import whiffletree
 
-from whiffletree.engine.planning import plan
+from whiffletree.engine.attention import attention_path
+from whiffletree.engine.mesh import make_mesh
+from whiffletree.engine.planning import advice, plan
 from whiffletree.engine.settings import Training
-from whiffletree.engine.topologies import devices_of
+from whiffletree.engine.topologies import devices_of, share_taken
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.tools.flags import parse
 
@@ -64,9 +67,19 @@ def test_other_cards_take_the_xla_path_and_a_sampler_that_does_not_fit_is_told_a
     assert not found.sampler.fits
     assert "--cache_tokens" in found.advice[0]
 
+    def first_advice(gib):
+        short = msgspec.structs.replace(found, fits=False, gib_per_chip=gib)
+        return next(advice(short, Training(), DENSE))
 
-def test_a_step_that_needs_more_than_jaxs_share_of_a_card_is_told_how_to_get_it(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.0001")
-    found = planned(DENSE, "b200:1")
-    assert (found.fits, found.attention) == (False, "xla")
-    assert "XLA_PYTHON_CLIENT_MEM_FRACTION=0.9" in found.advice[0]
+    assert "MEM_FRACTION=0.9" in first_advice(70)
+    assert "MEM_FRACTION" not in first_advice(72)
+
+
+@pytest.mark.parametrize(
+    ("card", "path"), [("a100", "xla"), ("h100", "hopper"), ("h200", "hopper"), ("b200", "xla")]
+)
+def test_each_card_has_its_kernel_and_the_share_that_the_user_gives_jax(card, path, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")
+    mesh = make_mesh("fsdp=-1,tensor=8", devices_of(f"{card}:64"))
+    assert (mesh.size, share_taken(mesh.devices.flat[0])) == (64, 0.9)
+    assert attention_path(mesh, 128, "bfloat16") == path

@@ -72,7 +72,7 @@ def test_samples_repeat_to_the_bit_whatever_the_arrival_order(calls):
 
 
 def test_a_token_has_the_same_bits_in_every_row_of_a_call():
-    narrow = dataclasses.replace(SMALL, layers=1, heads=2, kv_heads=1)
+    narrow = dataclasses.replace(SMALL, heads=2, kv_heads=1)
     model, shapes = random_decoder(narrow, ONE, 0), device._CPU_SHAPES
     rows = shapes.decode_rows
     own = [Row([slot], 0) for slot in range(rows)]
