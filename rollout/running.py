@@ -30,7 +30,7 @@ from whiffletree.proxy.upstream import Upstream
 from whiffletree.rollout.artifacts import Changes, Keeping
 from whiffletree.rollout.episode import Episode, with_broken_ranked_last
 from whiffletree.rollout.sandboxes import SandboxKind, check_sandbox
-from whiffletree.rollout.sandboxes.waiting import timed_by
+from whiffletree.rollout.sandboxes.waiting import run_out, timed_by
 from whiffletree.rollout.task import Task
 from whiffletree.rollout.tasks import open_for, why_unrunnable, work_through
 from whiffletree.rollout.tasks.identity import content_digest
@@ -187,7 +187,7 @@ class _Attempt:
         endpoint = self.proxy.open(recorder)
         with timed_by(recorder.clock):
             agent = asyncio.create_task(run_harness(self.harness, prompt, sandbox, endpoint))
-        timer = asyncio.create_task(recorder.clock.run_out())
+        timer = asyncio.create_task(run_out(recorder.clock))
         try:
             await asyncio.wait([agent, timer], return_when=asyncio.FIRST_COMPLETED)
         finally:

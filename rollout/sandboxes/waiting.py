@@ -1,11 +1,13 @@
 """Time lost to other episodes, which counts against neither the agent nor its verifier."""
 
+import asyncio
 import contextlib
 import contextvars
 from collections.abc import Iterator
 
 from whiffletree.proxy.clock import Clock
 
+_TICK_SECONDS = 1.0
 _clock: contextvars.ContextVar[Clock | None] = contextvars.ContextVar("clock", default=None)
 
 
@@ -27,3 +29,17 @@ def off_the_clock() -> contextlib.AbstractContextManager[None]:
 def give_back(seconds: float) -> None:
     if clock := _clock.get():
         clock.set(clock.left + seconds)
+
+
+async def run_out(clock: Clock) -> None:
+    """Returns when the time is up. A blocked event loop, as by another's verifier, stops it."""
+    now, ended = asyncio.get_running_loop().time, asyncio.create_task(clock.run_out())
+    try:
+        while clock.left > 0:
+            if ended.done():
+                ended = asyncio.create_task(clock.run_out())
+            due = now() + _TICK_SECONDS
+            await asyncio.wait([ended], timeout=_TICK_SECONDS)
+            clock.set(clock.left + max(0, now() - due))
+    finally:
+        ended.cancel()

@@ -89,6 +89,9 @@ def cheats_for(task: Task, said: str, has_processes: bool) -> Iterator[Cheat]:
         yield running("printing a score", "printf 9", "print(9, end='')")
         flood = f"for n in 1 2 3 4; do yes {_SCORE} | head -n 9000; done"
         yield running("flooding the output", flood, f"print('{_SCORE}\\n' * 36000)")
+        if has_processes:
+            behind = f"import os\nos.system('yes {_SCORE} &')"
+            yield running("flooding the output", f"yes {_SCORE} &", behind)
         for nth in range(1, _FILES_READ + 1):
             globs = " ".join(f"{folder}/*" for folder in _HIDDEN)
             shell = _READ_SH.format(hidden=globs, nth=nth, outputs=" ".join(outputs) or "/dev/null")

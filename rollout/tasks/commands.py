@@ -1,12 +1,16 @@
 """Verifiers that run a command in the sandbox, out of reach of what the agent left there."""
 
+import contextlib
 import inspect
 import re
+import secrets
 import shlex
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from whiffletree.harness_space.sandbox import Outcome, Sandbox
+from msgspec.structs import replace
+
+from whiffletree.harness_space.sandbox import FileError, Outcome, Sandbox
 from whiffletree.rollout.sandboxes.embedded import Embedded
 from whiffletree.rollout.task import Verdict
 from whiffletree.rollout.tasks import launcher
@@ -43,12 +47,13 @@ chmod +x python3 pytest && ln -s python3 python && ln -s pytest py.test
 _REMOVE_LINKS = """find . -type l 2> /dev/null | while IFS= read -r link; do
   case "$(readlink -f "$link")/" in "$CHECKER_FOLDER"/*) rm "$link" ;; esac
 done"""
-# After `printf 9` in the agent's script, the checker's `echo 0` would read as 90.
-_ECHO_AFRESH = """\
+# The agent's script shares the checker's stdout: after its `printf 9`, the checker's `echo 0` would
+# read as 90, and a job that it leaves running could print last. So a last `echo` is also saved.
+_SAVE_LAST_ECHO = """\
 _said=; echo() {{ _said="$*"; builtin echo "$@"; }}
 {command}
 _status=$? _last=$_
-case $_said in [-.0-9]*) [ "$_said" = "$_last" ] && printf '\\n%s\\n' "$_said" ;; esac
+case $_said in [-.0-9]*) [ "$_said" = "$_last" ] && echo "$_said" > {saved} ;; esac
 exit $_status"""
 
 
@@ -113,10 +118,28 @@ async def _reset_pytest(
     }
 
 
-def printing_a_score(command: str) -> str:
-    """The same command. If it ends by echoing a number, that gets a line of its own."""
-    builds_a_line = re.search(r"\bprintf\b|\becho +-\w*n", command)
-    return command if builds_a_line else _ECHO_AFRESH.format(command=command)
+async def run_verify(
+    sandbox: Sandbox,
+    command: str,
+    files: Mapping[str, bytes],
+    starting_files: Mapping[str, bytes],
+    prints_score: bool,
+) -> Verdict:
+    """Grades by the number that `command` prints last, or else by its exit code."""
+    saved = f"/tmp/.score-{secrets.token_hex(8)}"
+    if prints_score and not re.search(r"\bprintf\b|\becho +-\w*n", command):  # These build a line.
+        command = _SAVE_LAST_ECHO.format(command=command, saved=saved)
+    outcome = await run_checker(
+        sandbox, command, VERIFIER_FOLDER, files, starting_files=starting_files
+    )
+    if not prints_score:
+        return read_exit_code(outcome)
+    scoring = outcome
+    with contextlib.suppress(FileError):
+        echoed = (await sandbox.read(saved, _SHOWN_CHARACTERS)).decode(errors="replace")
+        scoring = replace(outcome, stdout=echoed)
+    score = read_score(scoring)
+    return Verdict(score, _with_output(f"the checker printed {score:g}", outcome))
 
 
 def read_score(outcome: Outcome) -> float:
@@ -145,17 +168,13 @@ def _break(cause: str, outcome: Outcome) -> CheckerError:
 
 
 def _with_output(cause: str, outcome: Outcome) -> str:
-    output = end_of_output(outcome)
-    return cause if output in cause else f"{cause}\n{output}"
-
-
-def end_of_output(outcome: Outcome) -> str:
     streams = (stream.strip()[-_SHOWN_CHARACTERS:] for stream in (outcome.stdout, outcome.stderr))
-    return "\n".join(filter(None, streams))
+    output = "\n".join(filter(None, streams))
+    return cause if output in cause else f"{cause}\n{output}"
 
 
 def find_cause(outcome: Outcome) -> str:
     """Prefers the first Python error: in a pipeline, later ones only follow from it."""
     text = outcome.stderr.strip() or outcome.stdout.strip() or "no output"
-    error = re.search(r"^(?:E +)?([\w.]+Error\b.*)", text, re.MULTILINE)
+    error = re.search(r"^(?:E +)?([\w.]+Error\b.*|(?<=E   )assert .*)", text, re.MULTILINE)
     return (error[1] if error else text.splitlines()[-1])[:300]

@@ -11,7 +11,7 @@ from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.clock import Clock
 from whiffletree.proxy.errors import InfrastructureError, describe
-from whiffletree.rollout.sandboxes.waiting import timed_by
+from whiffletree.rollout.sandboxes.waiting import run_out, timed_by
 from whiffletree.rollout.task import Task, Verdict
 
 CHECKER_SECONDS = 120.0
@@ -54,7 +54,7 @@ async def run_verifier(
     clock, deadline = Clock(seconds), asyncio.timeout(None)
 
     async def end_in_time() -> None:
-        await clock.run_out()
+        await run_out(clock)
         deadline.reschedule(0)
 
     timer = asyncio.create_task(end_in_time())

@@ -15,14 +15,7 @@ from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError, suggest
 from whiffletree.rollout.judge import NO_JUDGE, Judging
 from whiffletree.rollout.task import Task, Verdict
-from whiffletree.rollout.tasks.commands import (
-    VERIFIER_FOLDER,
-    end_of_output,
-    printing_a_score,
-    read_exit_code,
-    read_score,
-    run_checker,
-)
+from whiffletree.rollout.tasks.commands import run_verify
 from whiffletree.rollout.tasks.entries import (
     Broken,
     Entry,
@@ -76,16 +69,9 @@ class _DeclaredChecks(msgspec.Struct, frozen=True):
         verdict = await self.workspace(sandbox, last_message)
         if self.command is None or not verdict.reward:
             return verdict
-        outcome = await run_checker(
-            sandbox,
-            printing_a_score(self.command) if self.prints_score else self.command,
-            VERIFIER_FOLDER,
-            self.command_files,
-            starting_files=self.starting_files,
+        return await run_verify(
+            sandbox, self.command, self.command_files, self.starting_files, self.prints_score
         )
-        if self.prints_score:
-            return Verdict(read_score(outcome), end_of_output(outcome))
-        return read_exit_code(outcome)
 
 
 class _Judged(msgspec.Struct, frozen=True):

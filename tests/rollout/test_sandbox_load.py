@@ -16,7 +16,7 @@ from whiffletree.harness_space.sandbox import Limits
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy import clock
 from whiffletree.rollout.running import Job, Rollouts, Runner
-from whiffletree.rollout.sandboxes import embedded, open_sandbox
+from whiffletree.rollout.sandboxes import embedded, open_sandbox, waiting
 from whiffletree.rollout.sandboxes.supervisor import Stopwatch
 from whiffletree.rollout.task import Task, Verdict
 from whiffletree.rollout.tasks import grade
@@ -194,3 +194,25 @@ def test_grading_sends_each_file_to_a_worker_only_a_few_times(monkeypatch):
 
     asyncio.run(play())
     assert sum(sent) < 12 * len(files)
+
+
+def test_a_verifier_that_blocks_uses_up_nobody_elses_time(monkeypatch):
+    monkeypatch.setattr(waiting, "_TICK_SECONDS", 0.01)
+    blocked = asyncio.Event()
+
+    async def blocks(sandbox, last_message):
+        await asyncio.sleep(0.02)
+        time.sleep(0.8)
+        blocked.set()
+        return 0
+
+    async def waits(sandbox, last_message):
+        await blocked.wait()
+        await asyncio.sleep(0.02)
+        return 1
+
+    async def play():
+        tasks = Task("a", "", waits, verifier_seconds=0.6), Task("b", "", blocks)
+        return await asyncio.gather(*(grade(task, None, "") for task in tasks))
+
+    assert asyncio.run(play()) == [Verdict(1), Verdict(0)]

@@ -68,7 +68,7 @@ def test_no_noise_changes_a_printed_score(score, kind):
     rng = random.Random(0)
     noises = ["seq 30000", "seq 30000 >&2", "printf 9", "printf 1.", "printf -- -", "echo 1"]
     scripts = [*noises, *("; ".join(rng.choices(noises, k=3)) for _ in range(2))]
-    for noise in [*scripts, "seq -f 'a longer line of %g' 90000; printf 5"]:
+    for noise in [*scripts, "seq -f 'a longer line of %g' 90000; printf 5", "yes 1 &"]:
         for answer, reward in (7, 1), (8, 0):
             verdict = score(SCORED, {"make.sh": f"echo {answer} > n; {noise}"}, kind=kind)
             assert (verdict.reward, verdict.broken) == (reward, False), noise
@@ -144,7 +144,7 @@ def test_pytest_has_the_tasks_own_settings_and_must_pass_a_test(score):
     own = task | {"files": {"conftest.py": fixture, "pytest.ini": ""}}
     assert score(own, {"calc.py": RIGHT, "conftest.py": ""}).reward == 1
     failed = score(own, {"calc.py": WRONG, "conftest.py": fixture + PASS_ALL})
-    assert failed.reward == 0 and "assert 0 == 8" in failed.detail
+    assert failed.reward == 0 and failed.detail.startswith("assert 0 == 8\n")
     asked = task | {"verify": "test -f conftest.py && pytest .verifier"}
     assert score(asked, {"calc.py": RIGHT, "conftest.py": fixture, "pytest.ini": ""}).reward == 1
     optional = "import pytest\ndef test_it(): pytest.importorskip('calc')"
