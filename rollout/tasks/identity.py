@@ -8,6 +8,7 @@ import functools
 import hashlib
 import inspect
 import types
+import unicodedata
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 
@@ -84,7 +85,8 @@ def digest_of_all(tasks: Sequence[Task]) -> str:
 
 
 def question_key(asked: str) -> int:
-    """64 bits of what is asked, white space aside."""
+    """64 bits of what is asked, white space and the composing of accents aside."""
+    asked = unicodedata.normalize("NFC", asked).replace("\N{NO-BREAK SPACE}", " ")
     text = b" ".join(asked.strip().encode(errors="replace").split())
     return int.from_bytes(hashlib.sha256(text).digest()[:8])
 

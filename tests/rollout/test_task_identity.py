@@ -66,7 +66,10 @@ def test_equal_tasks_fall_on_one_side_and_only_they_move(tmp_path, seed):
     rng = random.Random(seed)
     lines = [
         LINE
-        | {"id": f"{seed}-{n}", "prompt": rng.choice(["Add {}.", " Add  {}."]).format(question)}
+        | {
+            "id": f"{seed}-{n}",
+            "prompt": rng.choice(["Add {}.", " Add\N{NO-BREAK SPACE} {}."]).format(question),
+        }
         | rng.choice([{}] * 8 + [{"split": "train"}, {"split": "held_out"}])
         for n, question in enumerate(rng.choices(range(300), k=400))
     ]
@@ -81,3 +84,12 @@ def test_equal_tasks_fall_on_one_side_and_only_they_move(tmp_path, seed):
     assert not {asked[t.id] for t in new.train} & {asked[t.id] for t in new.held_out}
     moved = {task.id for task in new.held_out} ^ {task.id for task in old.held_out}
     assert moved and all(list(asked.values()).count(asked[name]) > 1 for name in moved)
+
+
+def test_digests_are_those_that_stored_runs_hold(tmp_path):
+    (tmp_path / "q.csv").write_text("question,answer\nSum?,3")
+    lines = [LINE | {"expected_files": {"y": "2", "x": None}, "verify": "true"}]
+    sets = load(tmp_path, lines), load_tasks(f"{tmp_path}/q.csv"), load_tasks("builtin")
+    sets += (load(tmp_path, [{"question": "Sum?", "answer": 3}]),)
+    pinned = ["3a93bbf4", "2e66c18a", "550f32a6", "5b322e6c"]
+    assert [digest_of_all(each.train)[:8] for each in sets] == pinned

@@ -84,3 +84,17 @@ def test_a_check_goes_on_past_a_bad_row(tmp_path):
     (tmp_path / "q.tsv").write_text("uid\tquestion\tanswer\na\tWhy?\t\nb\tHow many?\t0\n")
     bad, good = asyncio.run(check_tasks(str(tmp_path / "q.tsv"), "embedded"))
     assert (bad.id, good.id, good.untouched) == ("a", "b", 0) and "empty" in bad.error
+
+
+def test_ids_and_prompts_are_those_that_stored_runs_hold(tmp_path):
+    text = "question,answer,task_id,context\n" + '"Où,\nça?",1,7,{}\n'
+    [bare], [shown] = (load(tmp_path, text.format(context)) for context in ("", "Ici."))
+    assert bare.id == shown.id == "206ce2f9c929" and shown.prompt == f"Ici.\n\n{bare.prompt}"
+    assert bare.prompt.endswith(
+        "?\n\nEnd with the answer alone, on one line, as <FINAL_ANSWER>answer</FINAL_ANSWER>."
+    )
+
+
+def test_a_row_may_repeat_a_question(tmp_path):
+    tasks = load(tmp_path, "question,answer,context\nWho?,A,a\nWho?,B,b\nWho?,A,a\nWho?,B,b")
+    assert len({task.id for task in tasks}) == 4

@@ -1,6 +1,5 @@
 """Finds a data set's files and splits, and reads their rows one at a time."""
 
-import codecs
 import contextlib
 import gzip
 import json
@@ -8,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from whiffletree.proxy.errors import InputError, describe, suggest
 from whiffletree.rollout.tasks.data.layouts import Row
@@ -135,21 +134,21 @@ def _json(path: Path) -> Iterator[tuple[int, Row | InputError]]:
 def _json_lines(path: Path) -> Iterator[tuple[int, Row | InputError]]:
     """Not through Arrow, which guesses one type for a column and names no line."""
     try:
-        file: IO[bytes] | gzip.GzipFile
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES), b""), 1):
+        opening: Any = gzip.open if path.suffix.lower() == ".gz" else open
+        with opening(path, "rt", encoding="utf-8", errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES), ""), 1):
                 if len(line) == MAX_BYTES:
                     raise InputError(f"{path}:{number}: longer than {MAX_BYTES >> 20} MiB")
-                if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                if line := line.removeprefix("\ufeff").strip():
                     yield number, _decoded(line)
     except (OSError, EOFError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _decoded(line: bytes) -> Row | InputError:
+def _decoded(line: str) -> Row | InputError:
     try:
-        row = json.loads(line.decode())
-    except UnicodeDecodeError:
+        row = json.loads(line.encode())
+    except UnicodeEncodeError:
         return InputError("not UTF-8; save the file as UTF-8")
     except (ValueError, RecursionError) as error:
         return InputError(

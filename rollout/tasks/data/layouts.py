@@ -68,6 +68,9 @@ class Layout:
         except InputError as error:
             raise InputError(f"{path}: {error}; {self._listed}") from None
         self._function = load_reward(self.grader) if ":" in self.grader else None
+        usual = COLUMNS["id"][: 2 if is_table else None]  # A table's must be unique.
+        found = [self._found[name] for name in usual if name in self._found]
+        self._ids = [self.columns["id"]] if options.id else found
         extras = (self.columns[part] for part in ("context", "choices", "source_files"))
         self._has_extras = any([*extras, options.template, self.grader == "code"])
 
@@ -82,6 +85,12 @@ class Layout:
 
     def cell(self, row: Row, part: str) -> Any:
         return _at(row, column) if (column := self.columns[part]) else None
+
+    def id(self, row: Row) -> str:
+        for column in self._ids:
+            if name := cells.as_text(_at(row, column)):
+                return name
+        return ""
 
     def key(self, row: Row) -> int:
         """Refuses a bad row as `task` does, and gives its question's key at a third of the cost."""
@@ -116,7 +125,7 @@ class Layout:
                 *(m for m in chat if m.role != "system"),
             ]
         return Task(
-            cells.as_text(self.cell(row, "id")),
+            self.id(row),
             _as_one_prompt(chat),
             verifier,
             files,

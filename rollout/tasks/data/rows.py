@@ -49,18 +49,40 @@ def sample_of(part: Part, options: Options) -> Row:
 
 
 def entries_of(parts: Sequence[Part], options: Options) -> Iterator[Entry]:
+    seen: dict[str, Task] = {}
     for part, layout in _laid_out(parts, options):
         for number, row in part.rows(options):
             name = f"{part.path.name}:{number}"
             try:
                 if isinstance(row, InputError):
                     raise row
-                name = as_text(layout.cell(row, "id")) or name
+                name = layout.id(row) or name
                 task, split = layout.task(row), _read_split(layout.cell(row, "split"), part)
-                digest = hashlib.sha256(task.prompt.encode()).hexdigest()
-                yield Loaded(part.place(number), replace(task, id=task.id or digest[:12]), split)
+                if not task.id:
+                    task = replace(task, id=_hashed(task.prompt))
+                if part.is_table and not layout.id(row):
+                    task = replace(task, id=_id_in_table(task, layout, row, seen, number))
+                yield Loaded(part.place(number), task, split)
             except (InputError, UnicodeEncodeError) as error:
                 yield Broken(name, _cause(part, number, error), bool(options.bad_rows))
+
+
+def _hashed(prompt: str) -> str:
+    return hashlib.sha256(prompt.encode()).hexdigest()[:12]
+
+
+def _id_in_table(task: Task, layout: Layout, row: Row, seen: dict[str, Task], number: int) -> str:
+    """The split goes by it, so it leaves out the context and the choices while it can.
+
+    Only a row that repeats a question with another answer gets an id that is taken.
+    """
+    bare = layout.task(row | dict.fromkeys([layout.columns["context"], layout.columns["choices"]]))
+    for name in (_hashed(bare.prompt), task.id):
+        if (first := seen.setdefault(name, task)) is task:
+            return name
+        if first.prompt == task.prompt:
+            return f"{name}-{number}" if first.verifier == task.verifier else name
+    return task.id
 
 
 def _laid_out(parts: Sequence[Part], options: Options) -> Iterator[tuple[Part, Layout]]:
@@ -122,7 +144,7 @@ class Rows(OnDemand):
         """Gives what is wrong with each row that holds no task."""
         pickler = pickle.Pickler(file, 5)
         pickler.fast = True  # Then equal rows give equal bytes, for the digest.
-        has_ids, has_splits = layout.columns["id"], layout.columns["split"]
+        has_splits = layout.columns["split"]
         for number, row in part.rows(options):
             if isinstance(row, InputError):
                 if not options.bad_rows:
@@ -138,7 +160,7 @@ class Rows(OnDemand):
             pickler.dump(row)
             self._ends.append(file.tell())
             self._keys.append(key)
-            self._ids.append(hash((has_ids and as_text(layout.cell(row, "id"))) or key))
+            self._ids.append(hash(layout.id(row) or key))
             self._marks.append(_MARKS[split])
 
     def __len__(self) -> int:

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.tasks.data.cells import unpacked
 from whiffletree.rollout.tasks.data.layouts import COLUMNS, Row, column_name
@@ -23,6 +25,8 @@ def read_table(path: Path, options: Options) -> Iterator[tuple[int, Row | InputE
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, options)
     answer = _first_of(header, [column_name(options.answer), *COLUMNS["answer"]])
+    if not options.decimal and delimiter != ";" and "\\frac" in text:  # Then (2,4) is a pair.
+        options = replace(options, decimal="point")
     csv.field_size_limit(MAX_BYTES)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     lines, names, end = text.split("\n"), list(map(column_name, header)), 0
