@@ -12,7 +12,7 @@ from whiffletree.harness_space.sandbox import Outcome, Sandbox
 from whiffletree.proxy.chat import ChatRequest, Message, ToolCall
 from whiffletree.proxy.client import connect
 from whiffletree.proxy.endpoint import Endpoint
-from whiffletree.proxy.replies import has_broken_call
+from whiffletree.proxy.rendering.parser import has_broken_call
 
 MAX_OBSERVATION_CHARACTERS = 4000
 

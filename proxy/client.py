@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from whiffletree.proxy import openai_chat
 from whiffletree.proxy.chat import ROLE_HEADER, ChatRequest, Message, Refusal
+from whiffletree.proxy.dialects import openai_chat
 from whiffletree.proxy.endpoint import Endpoint
 from whiffletree.proxy.errors import InfrastructureError
 

@@ -21,8 +21,8 @@ from whiffletree.proxy.chat import (
     Role,
 )
 from whiffletree.proxy.clock import Clock
-from whiffletree.proxy.codec import Codec
-from whiffletree.proxy.replies import split_reasoning
+from whiffletree.proxy.rendering.parser import split_reasoning
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.proxy.roles import Marker, purpose_of
 from whiffletree.proxy.sampler import Sample, Sampler, SampleRequest, Span, derive_seed
 from whiffletree.proxy.splicing import Prompt, Splicer
@@ -37,7 +37,7 @@ _GRACE_SECONDS = 5.0
 """Left to an agent once the model is lost to it. Some would try again for minutes."""
 
 
-class Sampling(msgspec.Struct, frozen=True, kw_only=True):
+class SamplingConfig(msgspec.Struct, frozen=True, kw_only=True):
     temperature: Annotated[
         float, Meta(gt=0, le=100, description="Sampling temperature; a client's own is ignored.")
     ] = 1.0
@@ -61,7 +61,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(gt=0, description="An agent's time, not counting its waits for the model.")
     ] = 1800.0
 
-    def suited(self, reasons: bool) -> "Sampling":
+    def suited(self, reasons: bool) -> "SamplingConfig":
         """With a limit on replies, if none was given."""
         usual = max(_REPLY_TOKENS, self.max_context // 2 if reasons else 0)
         return replace(self, max_reply_tokens=self.max_reply_tokens or usual)
@@ -70,9 +70,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
 class Recorder:
     def __init__(
         self,
-        codec: Codec,
+        renderer: Renderer,
         sampler: Sampler,
-        sampling: Sampling,
+        sampling: SamplingConfig,
         seed: int,
         markers: Sequence[Marker] = (),
     ) -> None:
@@ -82,8 +82,13 @@ class Recorder:
         self.spent: str | None = None
         """The budget that the agent ran into, unless it found a way on."""
         self.clock = Clock(sampling.episode_seconds)
-        self._codec, self._sampler, self._sampling, self._seed = codec, sampler, sampling, seed
-        self._markers, self._splicer = markers, Splicer(codec)
+        self._renderer, self._sampler, self._sampling, self._seed = (
+            renderer,
+            sampler,
+            sampling,
+            seed,
+        )
+        self._markers, self._splicer = markers, Splicer(renderer)
         self._started: collections.Counter[Purpose] = collections.Counter()
         self._sampled_tokens = 0
         self._displaced: dict[int, tuple[int, Role]] = {}
@@ -141,8 +146,10 @@ class Recorder:
 
     async def _draw(self, prompt: Prompt) -> Drawn:
         request, sample = prompt.request, await self._sample(prompt, self._sampler)
-        reason: StopReason = "end_of_turn" if sample.ids[-1] in self._codec.stop_ids else "length"
-        text = self._codec.reply_text(prompt.ids, sample.ids)
+        reason: StopReason = (
+            "end_of_turn" if sample.ids[-1] in self._renderer.stop_ids else "length"
+        )
+        text = self._renderer.reply_text(prompt.ids, sample.ids)
         answer = split_reasoning(text)[1]
         start = len(text) - len(answer)
         stop = min((s for s in request.stop if s in answer), key=answer.index, default=None)
@@ -152,12 +159,12 @@ class Recorder:
             sample = self._until(prompt, sample, lambda said: said.startswith(stopped))
 
         def read(said: str) -> Message:
-            return self._codec.parse_reply(said, request.tools)
+            return self._renderer.parse_reply(said, request.tools)
 
         message = read(text)
         if len(message.tool_calls) > 1 and not request.parallel_calls:
             sample = self._until(prompt, sample, lambda said: bool(read(said).tool_calls))
-            message = read(self._codec.reply_text(prompt.ids, sample.ids))
+            message = read(self._renderer.reply_text(prompt.ids, sample.ids))
             reason, stop = "stop_string", None
         return prompt, sample, message, reason, stop
 
@@ -166,7 +173,7 @@ class Recorder:
         seed = derive_seed(self._seed, purpose, self._started[purpose])
         self._started[purpose] += 1
         request = SampleRequest(
-            prompt.ids, most, limits.temperature, self._codec.stop_ids, seed, prompt.routed
+            prompt.ids, most, limits.temperature, self._renderer.stop_ids, seed, prompt.routed
         )
         try:
             with self.clock.held():
@@ -187,7 +194,7 @@ class Recorder:
 
     def _allowance(self, prompt: Prompt) -> int:
         """The most tokens that the reply may have."""
-        limits = self._sampling.suited(self._codec.reasons)
+        limits = self._sampling.suited(self._renderer.reasons)
         room = limits.max_context - len(prompt.ids)
         unspent = limits.max_episode_tokens - self._sampled_tokens
         if self._started[prompt.request.role] >= limits.max_turns:
@@ -211,7 +218,7 @@ class Recorder:
         """Tokens past the one that makes the text whole were never part of the reply."""
 
         def stopped(count: int) -> bool:
-            return is_whole(self._codec.reply_text(prompt.ids, sample.ids[:count]))
+            return is_whole(self._renderer.reply_text(prompt.ids, sample.ids[:count]))
 
         keep = bisect.bisect_left(range(len(sample.ids)), True, lo=1, key=stopped)
         spans, left = [], keep

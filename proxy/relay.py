@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
+from whiffletree.proxy.api_client import Completion, Rejected, TimedOut, TooLong, Upstream
 from whiffletree.proxy.call import StopReason
 from whiffletree.proxy.chat import ContextOverflow, Message, Refusal, Tool
-from whiffletree.proxy.codec import Codec
-from whiffletree.proxy.recorder import Drawn, Recorder, Sampling
+from whiffletree.proxy.recorder import Drawn, Recorder, SamplingConfig
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.proxy.roles import Marker
 from whiffletree.proxy.sampler import RELAYED, Sample, SampleRequest, ScriptedSampler, Span
 from whiffletree.proxy.splicing import Prompt
-from whiffletree.proxy.upstream import Completion, Rejected, TimedOut, TooLong, Upstream
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _NO_ID = 0
 _BYTES_PER_TOKEN = 4
 
 
-class Estimating(Codec):
+class EstimatingRenderer(Renderer):
     """Stands in for a tokenizer, to size a request before the endpoint has counted it."""
 
     def __init__(self) -> None:
@@ -44,9 +44,13 @@ class Estimating(Codec):
 
 class Relay(Recorder):
     def __init__(
-        self, upstream: Upstream, sampling: Sampling, seed: int, markers: Sequence[Marker] = ()
+        self,
+        upstream: Upstream,
+        sampling: SamplingConfig,
+        seed: int,
+        markers: Sequence[Marker] = (),
     ) -> None:
-        super().__init__(Estimating(), ScriptedSampler(()), sampling, seed, markers)
+        super().__init__(EstimatingRenderer(), ScriptedSampler(()), sampling, seed, markers)
         self._upstream = upstream
 
     async def _draw(self, prompt: Prompt) -> Drawn:

@@ -11,14 +11,14 @@ from pathlib import Path
 import msgspec
 from aiohttp import web
 
-from whiffletree.proxy.anthropic_messages import AnthropicMessages
 from whiffletree.proxy.chat import ChatRequest, Refusal, Reply
-from whiffletree.proxy.dialect import Dialect
+from whiffletree.proxy.dialects.anthropic_messages import AnthropicMessages
+from whiffletree.proxy.dialects.base import Dialect
+from whiffletree.proxy.dialects.openai_chat import OpenAIChat
+from whiffletree.proxy.dialects.openai_responses import OpenAIResponses
 from whiffletree.proxy.endpoint import Endpoint
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.limits import MAX_IN_FLIGHT, MAX_REQUEST_BYTES
-from whiffletree.proxy.openai_chat import OpenAIChat
-from whiffletree.proxy.openai_responses import OpenAIResponses
 from whiffletree.proxy.recorder import Recorder
 
 KEEP_ALIVE_SECONDS = 10.0

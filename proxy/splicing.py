@@ -7,7 +7,7 @@ import msgspec
 
 from whiffletree.proxy.call import Call, ForkCause
 from whiffletree.proxy.chat import ChatRequest, Message, Purpose
-from whiffletree.proxy.codec import Codec
+from whiffletree.proxy.rendering.renderer import Renderer
 
 _canonical = msgspec.json.Encoder(order="sorted").encode
 
@@ -44,8 +44,8 @@ class Prompt(msgspec.Struct, frozen=True):
 class Splicer:
     """The turns of one episode, indexed by the conversation that led to each reply."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
         self._turns: defaultdict[tuple[bytes, bytes], list[_Turn]] = defaultdict(list)
         self._asked: defaultdict[bytes, set[bytes]] = defaultdict(set)
         self._latest: dict[Purpose, tuple[bytes, _Turn]] = {}
@@ -60,10 +60,10 @@ class Splicer:
         known = len(base.reasoning) if base else 0
         if base:
             last, added = base.call.sampled_ids[-1], request.messages[known:]
-            tail = self._codec.continuation(last, added, request.thinking)
+            tail = self._renderer.continuation(last, added, request.thinking)
             ids = base.call.prompt_ids + (base.call.sampled_ids + tail)  # one long copy
         else:
-            ids = self._codec.prompt(request.messages, request.tools, request.thinking)
+            ids = self._renderer.prompt(request.messages, request.tools, request.thinking)
         carries_on = base is not None and not base.continued
         opens = base is None and request.role == "main" and "main" not in self._latest
         fork = None if carries_on or opens else self._fork_cause(request, tools, histories, known)

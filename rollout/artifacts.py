@@ -25,7 +25,7 @@ class Artifact(msgspec.Struct, frozen=True):
     """A link is never followed: its data is the path that it names."""
 
 
-class Keeping(msgspec.Struct, frozen=True, kw_only=True):
+class ArtifactConfig(msgspec.Struct, frozen=True, kw_only=True):
     keep_files: Annotated[
         int, Meta(ge=-1, description="Of an episode's changed files, most kept; -1 for all.")
     ] = 32
@@ -57,7 +57,7 @@ class Listing(Protocol):
 class Changes:
     """What differs between each `begin` and its `end`, so that a verifier's files stay out."""
 
-    def __init__(self, keeping: Keeping) -> None:
+    def __init__(self, keeping: ArtifactConfig) -> None:
         self._keeping = keeping
         self._before: dict[str, int] = {}
         self._before_is_whole, self._held = False, 0

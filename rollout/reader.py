@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode, with_broken_ranked_last
+from whiffletree.rollout.filesystem import Place, place_of
 from whiffletree.rollout.filters import Filters, trained_calls
-from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import read_shard
-from whiffletree.rollout.storage import Place, place_of
+from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.tree import Floats, Ints, TokenTree, calls_of
 
 __all__ = ["Filters", "FlatSequence", "TreeShard", "read_sequences", "read_trees"]

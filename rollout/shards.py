@@ -19,7 +19,7 @@ from whiffletree.proxy.chat import Message, Tool
 from whiffletree.proxy.errors import InputError, describe
 from whiffletree.rollout.artifacts import Artifact
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.storage import (
+from whiffletree.rollout.filesystem import (
     Place,
     check_version,
     is_storage_failure,

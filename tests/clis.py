@@ -4,9 +4,9 @@ import dataclasses
 
 from support import tool_call
 
-from whiffletree.proxy.recorder import Sampling
+from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.proxy.sampler import Sample, Span
-from whiffletree.rollout.running import Job, Rollouts, Runner
+from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
 from whiffletree.rollout.task import Task, Verdict
 
 SHELL_TOOLS = {
@@ -52,27 +52,27 @@ class Actor:
     It splits the first word into letters, as no tokenizer would, so that re-encoding shows.
     """
 
-    codec: object
+    renderer: object
     lines: list
     cues: dict = dataclasses.field(default_factory=dict)
     exchanges: list = dataclasses.field(default_factory=list)
 
     async def sample(self, request):
-        prompt = self.codec.text(request.prompt_ids)
+        prompt = self.renderer.text(request.prompt_ids)
         lines = next((each for cue, each in self.cues.items() if cue in prompt), self.lines)
         line = lines.pop(0) if len(lines) > 1 else lines[0]
-        encode = self.codec.tokenizer.encode
+        encode = self.renderer.tokenizer.encode
         pieces = *line[:12], line[12:]
         ids = [each for piece in pieces for each in encode(piece, add_special_tokens=False)]
-        ids = [*ids, self.codec.end_of_turn][: request.max_tokens]
+        ids = [*ids, self.renderer.end_of_turn][: request.max_tokens]
         self.exchanges.append((request.prompt_ids, ids))
         return Sample(ids, [-0.5] * len(ids), (Span(0, len(ids)),))
 
 
-def runner(codec, prompts="small", sandbox="bubblewrap", **budgets):
-    sampling = Sampling(**{"max_context": 65536, "episode_seconds": 400} | budgets)
-    return Runner(codec, Rollouts(sandbox=sandbox, cli_prompts=prompts, sampling=sampling))
+def runner(renderer, prompts="small", sandbox="bubblewrap", **budgets):
+    sampling = SamplingConfig(**{"max_context": 65536, "episode_seconds": 400} | budgets)
+    return Runner(renderer, RolloutConfig(sandbox=sandbox, cli_prompts=prompts, sampling=sampling))
 
 
 def play(harness, actor, task=TASK, **settings):
-    return runner(actor.codec, **settings).sample([Job(task, harness, 0)], actor)[0]
+    return runner(actor.renderer, **settings).sample([Job(task, harness, 0)], actor)[0]

@@ -27,7 +27,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
-    from whiffletree.engine.tiny import make_tiny_model
+    from whiffletree.engine.model.tiny import make_tiny_model
 
     folder = tmp_path_factory.mktemp("tiny")
     make_tiny_model(folder)
@@ -35,10 +35,10 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def codec(tiny_folder):
-    from whiffletree.proxy.codec import Codec
+def renderer(tiny_folder):
+    from whiffletree.proxy.rendering.renderer import Renderer
 
-    return Codec.load(tiny_folder)
+    return Renderer.load(tiny_folder)
 
 
 @pytest.fixture(scope="session")

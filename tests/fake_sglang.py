@@ -1,4 +1,4 @@
-"""A stand-in for an SGLang server, with its traps. proxy/test_sglang.py holds it to the real one.
+"""A stand-in for an SGLang server, with its traps. test_sglang.py holds it to the real one.
 
     with FakeSGLang(folder, load) as server:  # in a thread; `server.url` is its address
 

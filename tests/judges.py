@@ -9,9 +9,10 @@ import types
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from whiffletree.rollout.judge import Judging
 from whiffletree.rollout.sandboxes import open_sandbox
-from whiffletree.rollout.tasks import grade, load_tasks
+from whiffletree.rollout.tasks import load_tasks
+from whiffletree.rollout.verifiers.grading import grade
+from whiffletree.rollout.verifiers.judge import JudgeConfig
 
 
 def marks(*scores):
@@ -38,7 +39,7 @@ async def judge(reply, **settings):
     app = web.Application()
     app.router.add_post("/v1/chat/completions", complete)
     async with TestServer(app) as server:
-        yield Judging(judge_url=str(server.make_url("/v1")), judge_model="j", **settings), asked
+        yield JudgeConfig(judge_url=str(server.make_url("/v1")), judge_model="j", **settings), asked
 
 
 def judged(spec, reply, files=(), message="", transcript=(), kind="embedded", **settings):

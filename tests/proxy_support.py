@@ -11,7 +11,7 @@ import anthropic
 import openai
 from support import Speaker
 
-from whiffletree.proxy.recorder import Recorder, Sampling
+from whiffletree.proxy.recorder import Recorder, SamplingConfig
 from whiffletree.proxy.server import Proxy
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -47,8 +47,8 @@ def _tls():
 
 
 @contextlib.asynccontextmanager
-async def served(codec, sampler, **sampling):
-    proxy, recorder = Proxy(), Recorder(codec, sampler, Sampling(**sampling), 0)
+async def served(renderer, sampler, **sampling):
+    proxy, recorder = Proxy(), Recorder(renderer, sampler, SamplingConfig(**sampling), 0)
     async with proxy.listening():
         endpoint = proxy.open(recorder)
         url, key = endpoint.base_url, endpoint.api_key

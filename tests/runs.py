@@ -8,8 +8,8 @@ import pytest
 import safetensors.numpy
 from support import Silent, read_lines
 
-from whiffletree.engine.loop import train
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.train import train
 from whiffletree.tools.flags import parse
 
 DATA = Path(__file__).parent / "data"
@@ -29,7 +29,9 @@ def unpack(tmp_path, monkeypatch):
 
 
 def smoke(folder, *flags):
-    settings = parse(Training, ["--config=smoke", "--mesh=data=1", f"--run_dir={folder}", *flags])
+    settings = parse(
+        TrainConfig, ["--config=smoke", "--mesh=data=1", f"--run_dir={folder}", *flags]
+    )
     return train(settings, Silent())
 
 
@@ -59,7 +61,7 @@ BRIEF_TRAINING = (
 
 def brief(*flags, progress=None):
     """Trains in `run`, once a sample run has been unpacked."""
-    return train(parse(Training, [*BRIEF_TRAINING, *flags]), progress or Silent())
+    return train(parse(TrainConfig, [*BRIEF_TRAINING, *flags]), progress or Silent())
 
 
 def contents(folder):

@@ -11,7 +11,7 @@ import pytest
 from numpy_model import VOCABULARY, Model, random_weights, write_model
 
 from whiffletree.proxy.sampler import SampleRequest
-from whiffletree.proxy.sglang import Needs, Probe, Servers, open_fleet
+from whiffletree.proxy.sglang import Needs, Probe, SGLangConfig, open_fleet
 
 CONTEXT = 512
 PROMPT = [5, 9, 14, 3, 77, 21, 8, 40]
@@ -43,7 +43,7 @@ def real_server_on_a_cpu(more_arguments=""):
         f"--max-total-tokens 8192 --max-running-requests 8 {more_arguments}"
     )
     python = f"{folder}/bin/python"
-    return Servers(sglang_gpus="0", sglang_python=python, sglang_arguments=arguments)
+    return SGLangConfig(sglang_gpus="0", sglang_python=python, sglang_arguments=arguments)
 
 
 def environment_on_a_cpu(scratch):
@@ -63,7 +63,7 @@ def in_a_loop(test):
 
 def fleet_of(*servers, settings=None, **needs):
     urls = ",".join(each.url for each in servers)
-    settings = Servers(sglang_urls=urls, **{"sglang_wait_seconds": 60} | (settings or {}))
+    settings = SGLangConfig(sglang_urls=urls, **{"sglang_wait_seconds": 60} | (settings or {}))
     needs = Needs(**{"max_context": CONTEXT} | needs)
     return open_fleet(settings, servers[0].folder, needs, servers[0].folder.parent / "logs")
 

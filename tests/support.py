@@ -9,7 +9,7 @@ import sys
 import jax
 import numpy as np
 
-from whiffletree.engine.architecture import Architecture
+from whiffletree.engine.model.architecture import Architecture
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.sampler import Sample, Span
 from whiffletree.rollout.episode import Episode
@@ -55,17 +55,17 @@ def tool_call(name, **arguments):
 class Speaker:
     """Says its lines a character at a time, as no tokenizer would, so re-encoding shows."""
 
-    def __init__(self, codec, *lines):
-        self.codec, self.lines, self.requests, self.given = codec, list(lines), [], []
+    def __init__(self, renderer, *lines):
+        self.renderer, self.lines, self.requests, self.given = renderer, list(lines), [], []
 
     async def sample(self, request):
         self.requests.append(request)
         line = self.lines.pop(0) if len(self.lines) > 1 else self.lines[0]
         if isinstance(line, Exception):
             raise line
-        encode = self.codec.tokenizer.encode
+        encode = self.renderer.tokenizer.encode
         ids = [each for letter in line for each in encode(letter, add_special_tokens=False)]
-        ids = [*ids, self.codec.end_of_turn][: request.max_tokens]
+        ids = [*ids, self.renderer.end_of_turn][: request.max_tokens]
         self.given.append(ids)
         return Sample(ids, [-0.5] * len(ids), (Span(3, len(ids)),))
 

@@ -12,19 +12,19 @@ from runs import DATA, exported
 from safetensors.numpy import load_file
 from support import Silent
 
-from whiffletree.engine import checkpoints
-from whiffletree.engine.architecture import Architecture
-from whiffletree.engine.export import export_run
-from whiffletree.engine.loop import train
-from whiffletree.engine.mesh import make_mesh
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.train import train
+from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.runtime.export import export_run
+from whiffletree.engine.trainer import checkpoints
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.atif import export_trajectories
+from whiffletree.rollout.eval.reports import StoredEvaluation, logged_evaluations
 from whiffletree.rollout.reader import read_sequences
-from whiffletree.rollout.reports import StoredEvaluation, logged_evaluations
-from whiffletree.rollout.run_folder import RunFolder, flattened
 from whiffletree.rollout.shards import FORMAT_VERSION, read_shard
-from whiffletree.rollout.stored import StoredBatches
+from whiffletree.rollout.store.atif import export_trajectories
+from whiffletree.rollout.store.replay import StoredBatches
+from whiffletree.rollout.store.run_folder import RunFolder, flattened
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.tools.flags import parse
 
@@ -41,7 +41,7 @@ def run(request, unpack):
 
 
 def settings_of(run, *flags):
-    return parse(Training, [f"--config={run.path / 'config.flags'}", *flags])
+    return parse(TrainConfig, [f"--config={run.path / 'config.flags'}", *flags])
 
 
 def test_a_runs_flags_logs_and_shards_open_and_agree(run, tmp_path):

@@ -13,8 +13,8 @@ import pytest
 from support import Speaker, tool_call
 
 from whiffletree.harness_space.selection import load_space, select_harnesses
-from whiffletree.proxy.recorder import Sampling
-from whiffletree.rollout.running import Job, Rollouts, Runner
+from whiffletree.proxy.recorder import SamplingConfig
+from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.tools import flags
 
@@ -31,10 +31,10 @@ def verb(name):
     return importlib.import_module(f"whiffletree.tools.{name}")
 
 
-def play(codec, tasks, harness, *lines, **sampling):
+def play(renderer, tasks, harness, *lines, **sampling):
     job = Job(load_tasks(f"{EXAMPLES / tasks}").train[0], harness, 0)
-    runner = Runner(codec, Rollouts(sampling=Sampling(**sampling)))
-    return runner.sample([job], Speaker(codec, *lines))[0]
+    runner = Runner(renderer, RolloutConfig(sampling=SamplingConfig(**sampling)))
+    return runner.sample([job], Speaker(renderer, *lines))[0]
 
 
 def test_each_example_is_under_30_lines_and_linked():
@@ -57,21 +57,21 @@ def run_without_logging(kind, work, argv, others=()):
     work(flags.parse(kind, argv, others))
 
 
-def test_the_example_harness_earns_the_example_rewards_partial_credit(codec):
+def test_the_example_harness_earns_the_example_rewards_partial_credit(renderer):
     [harness] = select_harnesses(f"{EXAMPLES}/harness.py:HARNESS")
     unclamped = "```bash\necho 'echo $1' > clamp.sh\n```"
-    episode = play(codec, "reward.py:tasks", harness, unclamped, "Done.")
+    episode = play(renderer, "reward.py:tasks", harness, unclamped, "Done.")
     assert (episode.reward, episode.ending) == (0.5, "finished")
     assert episode.detail.startswith("failed on [-3, ")
     assert [(call.follows, call.fork) for call in episode.calls] == [(None, None), (0, None)]
-    endless = play(codec, "reward.py:tasks", harness, unclamped, max_turns=2)
+    endless = play(renderer, "reward.py:tasks", harness, unclamped, max_turns=2)
     assert (endless.reward, endless.ending) == (0.5, "max_turns")
 
 
-def test_the_example_space_changes_what_the_model_sees(codec):
+def test_the_example_space_changes_what_the_model_sees(renderer):
     [harness] = select_harnesses("003001", load_space(f"{EXAMPLES}/space.py:SPACE"))
     look = tool_call("execute_bash", command="head -c 5 app.log")
-    first, second = play(codec, "tasks.py:tasks", harness, look, "Many.").calls
+    first, second = play(renderer, "tasks.py:tasks", harness, look, "Many.").calls
     assert "as few words" in first.messages[0].content
     assert json.loads(second.messages[0].content) == {"output": "ERROR", "status": 0}
 
@@ -118,4 +118,4 @@ def test_a_walk_throughs_flags_parse(page, monkeypatch):
         monkeypatch.setattr(verb(name), "run_script", only_parse)
         verb(name).main(shlex.split(arguments, comments=True))
     assert len(parsed) == len(commands) > 3
-    assert set(re.findall(r"`--(\w+)`", text)) <= flags.flag_names(verb("train").Training)
+    assert set(re.findall(r"`--(\w+)`", text)) <= flags.flag_names(verb("train").TrainConfig)

@@ -6,10 +6,10 @@ import shutil
 from support import call
 
 from whiffletree.harness_space.space import STANDARD
-from whiffletree.rollout.background import open_background
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.run_folder import RunFolder
+from whiffletree.rollout.execution.event_loop import open_background
 from whiffletree.rollout.shards import write_shard
+from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.tools.viewer.server import application, listening
 
 

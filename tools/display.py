@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:  # it would slow the start of every verb
-    from whiffletree.rollout.evaluation import Evaluation, Score
+    from whiffletree.rollout.eval.scores import Evaluation, Score
 
 _notices = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _STARTED = time.monotonic()

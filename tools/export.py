@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from whiffletree.engine.settings import ExportForm, StoredType
+from whiffletree.engine.config import ExportForm, StoredType
 from whiffletree.proxy.errors import InputError
 from whiffletree.tools.script import run_script
 
@@ -35,18 +35,18 @@ def _export(flags: _Flags) -> None:
         raise InputError(f"--step={flags.step}: give a step's number, `latest` or `best`")
     if flags.format == "atif" and flags.step != "latest":
         raise InputError("--step: picks a model, and --format=atif writes every step's episodes")
-    from whiffletree.rollout.run_folder import RunFolder
-    from whiffletree.rollout.storage import place_of
+    from whiffletree.rollout.filesystem import place_of
+    from whiffletree.rollout.store.run_folder import RunFolder
 
     run = RunFolder(flags.run_dir)
     usual = run.path / "atif" if flags.format == "atif" else run.export
     out = place_of(flags.out) if flags.out else usual
     if flags.format == "atif":
-        from whiffletree.rollout.atif import export_trajectories
+        from whiffletree.rollout.store.atif import export_trajectories
 
         print(f"{export_trajectories(run, out)} trajectories are in {out}")
     else:
-        from whiffletree.engine.export import export_run
+        from whiffletree.engine.runtime.export import export_run
 
         form = flags.export_dtype, flags.export_as
         print(f"Step {export_run(run, out, *form, flags.step, flags.base_model)} is in {out}")

@@ -1,11 +1,11 @@
 """An evaluation as tables and sentences."""
 
-from whiffletree.rollout.behaviours import Behaviours
-from whiffletree.rollout.comparison import Comparison, Paired
-from whiffletree.rollout.effects import Effect
-from whiffletree.rollout.evaluation import Evaluation, Score, Spread
-from whiffletree.rollout.intervals import Estimate
-from whiffletree.rollout.invalid_calls import CallCounts
+from whiffletree.rollout.eval.behaviours import Behaviours
+from whiffletree.rollout.eval.comparison import Comparison, Paired
+from whiffletree.rollout.eval.effects import Effect
+from whiffletree.rollout.eval.intervals import Estimate
+from whiffletree.rollout.eval.invalid_calls import CallCounts
+from whiffletree.rollout.eval.scores import Evaluation, Score, Spread
 from whiffletree.tools.display import SCORE_COLUMNS, print_table, score_cells, tasks_tried
 
 

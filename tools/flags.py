@@ -13,7 +13,7 @@ from absl import flags
 
 from whiffletree.proxy.errors import InputError, suggest
 from whiffletree.rollout.filters import roles_for
-from whiffletree.rollout.flag_file import read_line
+from whiffletree.rollout.store.flag_file import read_line
 
 _PRESETS = resources.files("whiffletree.configs")
 _CONFIG_HELP = "A preset's name or a flag file's path. Later flags win."
@@ -196,7 +196,7 @@ def _recorded_beside(path: Path) -> dict[str, tuple[str, str]]:
     """If the file lies in a run's folder: that run's flags and values, by their unquoted lines."""
     if not (path.parent / "run.json").is_file():
         return {}
-    from whiffletree.rollout.run_folder import RunFolder
+    from whiffletree.rollout.store.run_folder import RunFolder
 
     settings = RunFolder(path.parent).settings()
     return {f"--{name}={value}": (f"--{name}", str(value)) for name, value in settings.items()}

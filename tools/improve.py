@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from whiffletree.engine.improving import Improving, conditions, open_bench
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.improve import ImproveConfig, conditions, open_bench
 from whiffletree.harness_space.selection import harness_of, load_space
 from whiffletree.harness_space.units.material import INSTRUCTIONS, Material
 from whiffletree.harness_space.units.unit import Unit
@@ -24,8 +24,8 @@ from whiffletree.rollout.improve.loop import decide, improve
 from whiffletree.rollout.improve.proposers import Proposal, ask_model, search
 from whiffletree.rollout.improve.trials import Lab
 from whiffletree.rollout.improve.workshop import Workshop, create_unit, is_half_made, is_new
-from whiffletree.rollout.judge import check_judging
 from whiffletree.rollout.tasks import load_tasks
+from whiffletree.rollout.verifiers.judge import check_judging
 from whiffletree.tools.display import Terminal, notice, print_json, print_table
 from whiffletree.tools.flags import flag_names, parse
 from whiffletree.tools.script import JsonFlag, run_script
@@ -51,7 +51,7 @@ def _says(text: str, least: int | None = None) -> Meta:
     return Meta(description=text, ge=least)
 
 
-class _Flags(Improving, frozen=True, kw_only=True):
+class _Flags(ImproveConfig, frozen=True, kw_only=True):
     run_dir: Annotated[str, _says("Not used: the runs are kept in the unit.")] = ""
     tasks: Annotated[str, _says("Of a new unit (unset, builtin), or in place of its own.")] = ""
     unit: Annotated[str, _says("The unit's folder; `loop` and `init` create it.")] = ""
@@ -177,9 +177,9 @@ def _lab(shop: Workshop, flags: _Flags) -> Iterator[Lab]:
 
 
 def _train_first(preset: str, model: str) -> None:
-    from whiffletree.engine.loop import train
+    from whiffletree.engine.jobs.train import train
 
-    settings = parse(Training, [f"--config={preset}"])
+    settings = parse(TrainConfig, [f"--config={preset}"])
     if Path(settings.run_dir, "export") == Path(model):  # else the user named another model
         notice(f"{model} is missing, so `whiffletree train --config={preset}` comes first")
         train(settings, Terminal())
@@ -240,7 +240,7 @@ def _print_unit(shop: Workshop, rows: Sequence[dict[str, Any]]) -> None:
 
 def main(argv: Sequence[str]) -> None:
     # A training preset lends its model, tasks and budgets.
-    training_only = flag_names(Training) - FLAG_NAMES | {"run_dir"}
+    training_only = flag_names(TrainConfig) - FLAG_NAMES | {"run_dir"}
     run_script(_Flags, _improve, argv, training_only)
 
 

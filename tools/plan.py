@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
 
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
 from whiffletree.proxy.errors import InputError
 from whiffletree.tools.display import print_json, print_table
 from whiffletree.tools.script import JsonFlag, run_script
 
 if TYPE_CHECKING:
-    from whiffletree.engine.architecture import Architecture
-    from whiffletree.engine.planning import Plan
+    from whiffletree.engine.jobs.plan import Plan
+    from whiffletree.engine.model.architecture import Architecture
 
 
-class _Flags(Training, frozen=True, kw_only=True):
+class _Flags(TrainConfig, frozen=True, kw_only=True):
     topology: Annotated[
         str, Meta(description="A TPU slice, such as v5e:8x8, or a number of GPUs, such as h100:16.")
     ] = ""
@@ -35,14 +35,14 @@ def _plan(flags: _Flags) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a host's own chips may be in use, and are not needed
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # only a real device can read it back
-    from whiffletree.engine.planning import plan
-    from whiffletree.engine.topologies import HINT, devices_of
+    from whiffletree.engine.jobs.plan import plan
+    from whiffletree.engine.parallel.topologies import HINT, devices_of
 
     if not flags.topology:
         raise InputError(f"--topology: {HINT}")
     devices_of(flags.topology)  # before the seconds that reading a model takes
     if flags.rollouts.cli_max_context:
-        from whiffletree.engine.experiment import fitted_to, harnesses_of
+        from whiffletree.engine.runtime.session import fitted_to, harnesses_of
 
         named = f"{flags.harnesses},{flags.eval_harnesses}"
         flags = fitted_to(harnesses_of("harnesses", named, flags), flags)
@@ -51,8 +51,8 @@ def _plan(flags: _Flags) -> None:
 
 
 def architecture_of(model: str) -> "Architecture":
-    from whiffletree.engine.architecture import Architecture, locate
-    from whiffletree.engine.tiny import make_tiny_model
+    from whiffletree.engine.model.architecture import Architecture, locate
+    from whiffletree.engine.model.tiny import make_tiny_model
 
     shipped = tomllib.loads((resources.files("whiffletree.configs") / "models.toml").read_text())
     if model in shipped and not Path(model).is_dir():

@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.behaviours import label_behaviours
-from whiffletree.rollout.comparison import compare, refuse_edited
-from whiffletree.rollout.judge import Judging, check_judging
+from whiffletree.rollout.eval.behaviours import label_behaviours
+from whiffletree.rollout.eval.comparison import compare, refuse_edited
+from whiffletree.rollout.verifiers.judge import JudgeConfig, check_judging
 from whiffletree.tools.display import Terminal, notice, print_json
 from whiffletree.tools.findings import print_findings
 from whiffletree.tools.script import JsonFlag, run_script
@@ -20,7 +20,7 @@ from whiffletree.tools.script import JsonFlag, run_script
 class _Flags(Struct, frozen=True):
     run_dir: Annotated[str, Meta(description="A run, or one evaluation's shard in it.")] = ""
     against: Annotated[str, Meta(description="Another such, to compare with.")] = ""
-    judging: Judging = Judging()
+    judging: JudgeConfig = JudgeConfig()
     json: JsonFlag = False
 
 
@@ -29,7 +29,7 @@ def _report(flags: _Flags) -> None:
     if not flags.run_dir:
         raise InputError("--run_dir: name the folder of a run")
     check_judging(flags.judging)
-    from whiffletree.rollout.reports import StoredEvaluation, baseline
+    from whiffletree.rollout.eval.reports import StoredEvaluation, baseline
 
     stored = StoredEvaluation(flags.run_dir)
     result = stored.report()

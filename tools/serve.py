@@ -5,20 +5,20 @@ import os
 import sys
 from collections.abc import Sequence
 
-from whiffletree.engine.settings import Serving, Training
-from whiffletree.proxy.recorder import Sampling
+from whiffletree.engine.config import ServeConfig, TrainConfig
+from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.tools.display import notice
 from whiffletree.tools.flags import flag_names
 from whiffletree.tools.script import run_script
 
 
-def _serve(settings: Serving) -> None:
+def _serve(settings: ServeConfig) -> None:
     """Serves the capture proxy to any client. WHIFFLETREE_TOKEN sets the control routes' token."""
-    from whiffletree.engine.serving import serve
+    from whiffletree.engine.jobs.serve import serve
 
     given = os.environ.get("WHIFFLETREE_TOKEN")
 
-    def on_ready(url: str, token: str | None, sampling: Sampling) -> None:
+    def on_ready(url: str, token: str | None, sampling: SamplingConfig) -> None:
         if token and not given:
             print(f"Control token: {token}")
         notice(
@@ -32,7 +32,9 @@ def _serve(settings: Serving) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    run_script(Serving, _serve, argv, flag_names(Training) - flag_names(Serving) | {"run_dir"})
+    run_script(
+        ServeConfig, _serve, argv, flag_names(TrainConfig) - flag_names(ServeConfig) | {"run_dir"}
+    )
 
 
 if __name__ == "__main__":

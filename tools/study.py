@@ -9,16 +9,16 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from whiffletree.engine.study_plan import Studying
-from whiffletree.engine.studying import run_study
+from whiffletree.engine.jobs.study import run_study
+from whiffletree.engine.jobs.study_plan import StudyConfig
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.storage import place_of
-from whiffletree.rollout.study.results import PRIMARY, Figure, Study, read_study
+from whiffletree.rollout.eval.study.results import PRIMARY, Figure, Study, read_study
+from whiffletree.rollout.filesystem import place_of
 from whiffletree.tools.display import Terminal, notice, print_json, print_table
 from whiffletree.tools.script import JsonFlag, run_script
 
 
-class _Flags(Studying, frozen=True, kw_only=True):
+class _Flags(StudyConfig, frozen=True, kw_only=True):
     so_far: Annotated[bool, Meta(description="Run nothing; report the finished seeds.")] = False
     json: JsonFlag = False
 
@@ -27,7 +27,7 @@ def _study(flags: _Flags) -> None:
     """Trains in one harness and in many, from a shared warm start, and compares the two.
 
     It takes the flags of `train`: --harnesses are the multi arm's. The same command resumes it."""
-    settings = Studying(**{name: getattr(flags, name) for name in Studying.__struct_fields__})
+    settings = StudyConfig(**{name: getattr(flags, name) for name in StudyConfig.__struct_fields__})
     study = read_study(place_of(flags.run_dir)) if flags.so_far else run_study(settings, Terminal())
     if not study:
         raise InputError(f"--run_dir={flags.run_dir}: holds no study")

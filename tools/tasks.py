@@ -7,11 +7,16 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
 from whiffletree.harness_space.sandbox import Limits
-from whiffletree.rollout.judge import Judging
+from whiffletree.rollout.execution.check_tasks import (
+    CheckConfig,
+    TaskReport,
+    check_entries,
+    choose_entries,
+)
 from whiffletree.rollout.sandboxes import SandboxKind
-from whiffletree.rollout.tasks.checking import Checking, TaskReport, check_entries, choose_entries
+from whiffletree.rollout.verifiers.judge import JudgeConfig
 from whiffletree.tools.display import Terminal, notice, print_json, print_table
 from whiffletree.tools.flags import flag_names
 from whiffletree.tools.script import JsonFlag, run_script
@@ -22,13 +27,13 @@ class _Flags(Struct, frozen=True):
         str, Meta(description="`builtin`, a file or folder of tasks, or file.py:function.")
     ] = "builtin"
     sandbox: Annotated[SandboxKind, Meta(description="Where they are checked.")] = "embedded"
-    checking: Checking = Checking()
+    checking: CheckConfig = CheckConfig()
     strict: Annotated[bool, Meta(description="Exit with 1 if any task has a fault.")] = False
     show_output: Annotated[
         bool, Meta(description="Show the verifier's output for sound tasks too.")
     ] = False
     limits: Limits = Limits()
-    judging: Judging = Judging()
+    judging: JudgeConfig = JudgeConfig()
     json: JsonFlag = False
 
 
@@ -79,7 +84,7 @@ def _text(text: str) -> str:
 
 
 def main(argv: Sequence[str]) -> None:
-    run_script(_Flags, _check, argv, flag_names(Training) - flag_names(_Flags))
+    run_script(_Flags, _check, argv, flag_names(TrainConfig) - flag_names(_Flags))
 
 
 if __name__ == "__main__":

@@ -5,22 +5,25 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from whiffletree.engine.settings import Training
-from whiffletree.rollout.evaluation import Gain
+from whiffletree.engine.config import TrainConfig
+from whiffletree.rollout.eval.scores import Gain
 from whiffletree.tools.display import SCORE_COLUMNS, Terminal, print_table, score_cells
 from whiffletree.tools.script import run_script
 
 
-def _train(settings: Training) -> None:
+def _train(settings: TrainConfig) -> None:
     """Trains a model through harnesses, then exports it. The same command resumes a run."""
-    from whiffletree.engine import loop, pod  # only now, so that help and flag errors are quick
+    from whiffletree.engine.jobs import train as train_job
+    from whiffletree.engine.parallel import (
+        multihost,  # only now, so that help and flag errors are quick
+    )
 
-    if evaluations := loop.train(settings, Terminal()):
+    if evaluations := train_job.train(settings, Terminal()):
         print_table(
             ["stage", "step", *SCORE_COLUMNS, "paired gain (95%)"],
             ([e.stage, str(e.step), *score_cells(e), _gain_cell(e.gain)] for e in evaluations),
         )
-    if pod.leads():
+    if multihost.leads():
         print(f"The model is in {shlex.quote(os.path.join(settings.run_dir, 'export'))}")
 
 
@@ -31,7 +34,7 @@ def _gain_cell(gain: Gain | None) -> str:
 
 
 def main(argv: Sequence[str]) -> None:
-    run_script(Training, _train, argv)
+    run_script(TrainConfig, _train, argv)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from whiffletree.engine.sampler.reads import Plan, Reads
+from whiffletree.engine.sampler.attention_plan import Plan, Reads
 
 type _Sums = tuple[Array, Array, Array]
 """Weighted values, their weights, and the power of two by which both are to be multiplied."""

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import Mesh
 
-from whiffletree.engine.model import Decoder
-from whiffletree.engine.sampler.device import Device, Group, Piece, Running
+from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.sampler.model_runner import Device, Group, Piece, Running
 from whiffletree.engine.sampler.prefix_cache import ROOT
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest, Span
@@ -116,7 +116,7 @@ class EmbeddedSampler:
             # Arrivals come in bursts, so the host stays away only as long as it has been quiet.
             steps = min(max(self._quiet_steps, shapes.least_steps), shapes.most_steps)
             steps = _PREFILL_PATIENCE if full else steps
-            steps = self._device.decode(list(at_tip.values())[: shapes.decode_rows], steps)
+            steps = self._device.generate(list(at_tip.values())[: shapes.decode_rows], steps)
             self._prefill_waited += steps * bool(prefill)
             self._quiet_steps += steps * (not prefill)
 

@@ -12,7 +12,7 @@ from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.harness_space.units.material import Material
 from whiffletree.proxy.endpoint import Endpoint
 from whiffletree.proxy.errors import InputError
-from whiffletree.proxy.recorder import Sampling
+from whiffletree.proxy.recorder import SamplingConfig
 
 SOCKET_NAME = "socket"
 _CLI, _PROXY, _FILES = "/opt/whiffletree/cli", "/opt/whiffletree/proxy", "/tmp/cli"
@@ -38,7 +38,7 @@ class Cli:
     spec: str
     """As the user named it."""
     small: bool = False
-    sampling: Sampling = dataclasses.field(default_factory=Sampling)
+    sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     material: Material | None = None
     name: str = ""
     """Its id, when a unit's material dresses it."""

@@ -2,9 +2,9 @@
 
 import msgspec
 
+from whiffletree.proxy.sglang.config import Needs
 from whiffletree.proxy.sglang.experts import Experts, UnusableRoutes
 from whiffletree.proxy.sglang.server import Generated, Options, Server, ServerFault, Unreachable
-from whiffletree.proxy.sglang.settings import Needs
 
 _PROMPT = [1, 2]
 _ONE_TOKEN = {"max_new_tokens": 1, "temperature": 0}

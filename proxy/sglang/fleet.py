@@ -15,12 +15,12 @@ import msgspec
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.sampler import Sample, SampleRequest
 from whiffletree.proxy.sglang.abilities import Abilities, examine
+from whiffletree.proxy.sglang.config import Needs, SGLangConfig, admin_key
 from whiffletree.proxy.sglang.experts import Experts
 from whiffletree.proxy.sglang.follower import Follower, Holding, View
 from whiffletree.proxy.sglang.launching import launch
 from whiffletree.proxy.sglang.probe import Probe, Reading
 from whiffletree.proxy.sglang.server import Server, ServerFault, Unreachable, pause_to_retry
-from whiffletree.proxy.sglang.settings import Needs, Servers, admin_key
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class _Member:
 
 @contextlib.asynccontextmanager
 async def open_fleet(
-    servers: Servers, model_folder: Path, needs: Needs, log_folder: Path
+    servers: SGLangConfig, model_folder: Path, needs: Needs, log_folder: Path
 ) -> AsyncIterator["Fleet"]:
     urls, key = servers.urls(), admin_key()
     view = View(

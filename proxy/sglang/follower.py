@@ -13,6 +13,7 @@ import msgspec
 from whiffletree.proxy.chat import ContextOverflow
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest, Span
+from whiffletree.proxy.sglang.config import admin_key
 from whiffletree.proxy.sglang.experts import Experts, UnusableRoutes
 from whiffletree.proxy.sglang.routing import Router
 from whiffletree.proxy.sglang.server import (
@@ -25,7 +26,6 @@ from whiffletree.proxy.sglang.server import (
     open_http,
     pause_to_retry,
 )
-from whiffletree.proxy.sglang.settings import admin_key
 
 log = logging.getLogger(__name__)
 

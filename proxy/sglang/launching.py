@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from whiffletree.proxy.errors import InfrastructureError, InputError
+from whiffletree.proxy.sglang.config import KEY_VARIABLE, Needs, SGLangConfig
 from whiffletree.proxy.sglang.experts import RECORDING_ARGUMENTS
 from whiffletree.proxy.sglang.follower import UNUSABLE_CONTEXT
 from whiffletree.proxy.sglang.server import Server, ServerFault, open_http, pause_to_retry
-from whiffletree.proxy.sglang.settings import KEY_VARIABLE, Needs, Servers
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _ENVIRONMENT = {
 
 @contextlib.asynccontextmanager
 async def launch(
-    servers: Servers, model_folder: Path, needs: Needs, log_folder: Path, key: str
+    servers: SGLangConfig, model_folder: Path, needs: Needs, log_folder: Path, key: str
 ) -> AsyncIterator[list[str]]:
     """Gives the servers' addresses once all of them answer."""
     python = shutil.which(os.path.expanduser(servers.sglang_python))
@@ -99,7 +99,7 @@ class _Launched:
             await keeper.wait()
 
 
-def _arguments(servers: Servers, model_folder: Path, needs: Needs) -> list[str]:
+def _arguments(servers: SGLangConfig, model_folder: Path, needs: Needs) -> list[str]:
     words = ["--model-path", str(model_folder.absolute()), "--tp-size", str(servers.sglang_tensor)]
     words += ["--context-length", str(needs.max_context + UNUSABLE_CONTEXT)]
     # SGLang's own `auto` would serve float32 weights in float16.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from whiffletree.proxy.errors import InfrastructureError, describe
-from whiffletree.proxy.sglang.settings import KEY_VARIABLE
+from whiffletree.proxy.sglang.config import KEY_VARIABLE
 
 if TYPE_CHECKING:
     import aiohttp

@@ -23,7 +23,7 @@ from whiffletree.rollout.cluster.link import Broken, Link
 from whiffletree.rollout.cluster.wire import UserModules, pack, unpack_episode
 from whiffletree.rollout.cluster.worker import Opening, Worker
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.running import BYTES_PER_CLI, Job, Runner, all_of
+from whiffletree.rollout.execution.runner import BYTES_PER_CLI, Job, Runner, all_of
 
 log = logging.getLogger(__name__)
 

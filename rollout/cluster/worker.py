@@ -19,7 +19,7 @@ from whiffletree.proxy.sampler import Sample, SampleRequest
 from whiffletree.proxy.sglang import Follower, View
 from whiffletree.rollout.cluster.link import Letter, Link
 from whiffletree.rollout.cluster.wire import Source, UserModules, pack_episode
-from whiffletree.rollout.running import refuse_unrunnable
+from whiffletree.rollout.execution.runner import refuse_unrunnable
 from whiffletree.rollout.sandboxes import check_sandbox
 
 _HEARTBEAT_SECONDS = 1.0

@@ -11,11 +11,11 @@ import msgspec
 from whiffletree.proxy.call import transcript
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError
-from whiffletree.proxy.replies import has_broken_call
+from whiffletree.proxy.rendering.parser import has_broken_call
 from whiffletree.rollout.artifacts import Artifact
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.improve.workshop import Workshop
-from whiffletree.rollout.tasks.documents import to_text
+from whiffletree.rollout.verifiers.documents import to_text
 
 _SHOWN_CHARACTERS, _SHOWN_MESSAGES = 1500, 40
 _SYMPTOMS = {

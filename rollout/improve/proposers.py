@@ -17,8 +17,8 @@ from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.improve.diagnosis import Diagnosis
 from whiffletree.rollout.improve.ledger import Candidate
 from whiffletree.rollout.improve.trials import Lab
-from whiffletree.rollout.judge import Derailed, Judging, ask_for_json
-from whiffletree.rollout.tasks.documents import to_text
+from whiffletree.rollout.verifiers.documents import to_text
+from whiffletree.rollout.verifiers.judge import Derailed, JudgeConfig, ask_for_json
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,9 @@ def search(lab: Lab, found: Diagnosis) -> list[Proposal]:
     return [each for turn in itertools.zip_longest(*queues) for each in turn if each]
 
 
-async def ask_model(lab: Lab, found: Diagnosis, judging: Judging, wanted: int) -> list[Proposal]:
+async def ask_model(
+    lab: Lab, found: Diagnosis, judging: JudgeConfig, wanted: int
+) -> list[Proposal]:
     shop, space, target = lab.shop, lab.bench.space, lab.rules.target
     incumbent = shop.incumbent()
     room = judging.judge_characters

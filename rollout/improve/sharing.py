@@ -12,8 +12,8 @@ from whiffletree.harness_space.units.material import Material
 from whiffletree.harness_space.units.reading import files_in
 from whiffletree.harness_space.units.unit import NOTES, Unit
 from whiffletree.proxy.errors import InputError, describe
+from whiffletree.rollout.filesystem import whole_folder, write_whole
 from whiffletree.rollout.improve.workshop import Workshop, is_new
-from whiffletree.rollout.storage import whole_folder, write_whole
 from whiffletree.rollout.tasks.entries import refuse_bad_paths
 
 MAX_ENTRIES, MAX_BYTES = 100_000, 2**32

@@ -15,6 +15,8 @@ from whiffletree.harness_space.units.material import Material
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.sampler import derive_seed
 from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.eval.batch_metrics import commonest_failure, require_scored
+from whiffletree.rollout.execution.runner import Job, refuse_unrunnable
 from whiffletree.rollout.improve.digests import contents, digest, digests_at, marks
 from whiffletree.rollout.improve.gate import (
     Pair,
@@ -27,8 +29,6 @@ from whiffletree.rollout.improve.gate import (
 )
 from whiffletree.rollout.improve.ledger import Attempt, Binding, Candidate, Evidence, Trial
 from whiffletree.rollout.improve.workshop import Workshop, run_name, trial_shard
-from whiffletree.rollout.metrics import commonest_failure, require_scored
-from whiffletree.rollout.running import Job, refuse_unrunnable
 from whiffletree.rollout.sandboxes import SandboxKind
 from whiffletree.rollout.shards import is_complete, write_shard
 from whiffletree.rollout.task import Task, TaskSet

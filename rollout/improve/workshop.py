@@ -25,6 +25,7 @@ from whiffletree.harness_space.units.unit import (
 )
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode
+from whiffletree.rollout.filesystem import whole_folder, write_whole
 from whiffletree.rollout.improve.digests import (
     digest,
     digests_at,
@@ -34,14 +35,13 @@ from whiffletree.rollout.improve.digests import (
 )
 from whiffletree.rollout.improve.gate import Pair, Rules, compare, passes
 from whiffletree.rollout.improve.ledger import Binding, Candidate, Ledger, Trial, Version
-from whiffletree.rollout.judge import Judging
-from whiffletree.rollout.lease import locked
-from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import read_shard
-from whiffletree.rollout.storage import whole_folder, write_whole
+from whiffletree.rollout.store.lease import locked
+from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.task import TaskSet
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.rollout.tasks.entries import read_text
+from whiffletree.rollout.verifiers.judge import JudgeConfig
 
 log = logging.getLogger(__name__)
 
@@ -121,13 +121,13 @@ class Workshop:
     def sources_digest(self) -> str:
         return digest(source_digest(self.tasks_spec(), self.unit), self.unit.text(REGRESSION))
 
-    def tasks(self, judging: Judging) -> TaskSet:
+    def tasks(self, judging: JudgeConfig) -> TaskSet:
         """Loaded once. Which tasks there are depends only on whether there is a judge."""
         if (judged := bool(judging.judge_url)) not in self._loaded:
             self._loaded[judged] = load_tasks(self.tasks_spec(), judging)
         return self._loaded[judged]
 
-    def tasks_digest(self, judging: Judging) -> str:
+    def tasks_digest(self, judging: JudgeConfig) -> str:
         """That of the tasks' files, for as long as those give the tasks that they first gave."""
         files, first = self.sources_digest(), self.ledger.contents
         content = loaded_digest(self.tasks_spec(), self.tasks(judging))
@@ -135,7 +135,7 @@ class Workshop:
             first[files] = content if self._holds_by_ids(files, judging) else ""
         return files if first[files] == content else digest(files, content)
 
-    def _holds_by_ids(self, files: str, judging: Judging) -> bool:
+    def _holds_by_ids(self, files: str, judging: JudgeConfig) -> bool:
         """Whether the evidence that has no digest of content can be taken to be of these tasks."""
         if not self.ledger.seen or (self.ledger.contents and not self._trials_on(files)):
             return True
@@ -151,10 +151,10 @@ class Workshop:
     def _trials_on(self, files: str) -> list[Trial]:
         return [each for each in self.ledger.trials if each.binding.tasks == files]
 
-    def _judging(self, binding: Binding) -> Judging:
+    def _judging(self, binding: Binding) -> JudgeConfig:
         """That of the evidence's run, so that its tasks load without the flags. It is not asked."""
         flags = self.run(run_name(binding.model, binding.settings)).settings("improve")
-        return Judging(judge_url=flags["judge_url"], judge_model=flags["judge_model"])
+        return JudgeConfig(judge_url=flags["judge_url"], judge_model=flags["judge_model"])
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.unit.path / "evidence" / name)

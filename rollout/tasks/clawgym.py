@@ -10,8 +10,8 @@ import msgspec
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.task import Task, Verdict
-from whiffletree.rollout.tasks.commands import read_score, run_checker
 from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, list_files, read_text
+from whiffletree.rollout.verifiers.commands import read_score, run_checker
 
 _WORKSPACE = "/root/.openclaw/workspace"  # The published scripts spell this path out.
 _ENTRY = "data_entry.json"

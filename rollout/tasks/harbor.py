@@ -12,9 +12,9 @@ from whiffletree.rollout.sandboxes import Container
 from whiffletree.rollout.task import Step, Task
 from whiffletree.rollout.tasks import harbor_config
 from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, read_text, refuse_oversize
-from whiffletree.rollout.tasks.grading import VERIFIER_SECONDS
 from whiffletree.rollout.tasks.harbor_config import Config, find_unsupported, read_config, resolved
 from whiffletree.rollout.tasks.harbor_steps import HarborStep, clean_script, find_download
+from whiffletree.rollout.verifiers.grading import VERIFIER_SECONDS
 
 _CONFIG = "task.toml"
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)

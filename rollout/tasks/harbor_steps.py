@@ -18,9 +18,9 @@ from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.sandboxes.docker import DockerSandbox
 from whiffletree.rollout.sandboxes.docker_container import Entry
 from whiffletree.rollout.task import Verdict
-from whiffletree.rollout.tasks.commands import find_cause
-from whiffletree.rollout.tasks.grading import CheckerError
 from whiffletree.rollout.tasks.harbor_config import Healthcheck
+from whiffletree.rollout.verifiers.commands import find_cause
+from whiffletree.rollout.verifiers.grading import CheckerError
 
 _SCRIPT_SECONDS = 1800.0
 _REWARD_BYTES = 2**16

@@ -14,9 +14,9 @@ from pathlib import Path
 
 import msgspec
 
-from whiffletree.rollout.judge import Judging
 from whiffletree.rollout.task import Task
-from whiffletree.rollout.tasks.graders.final_answer import ASK_FOR_BOX, ASK_FOR_TAG
+from whiffletree.rollout.verifiers.graders.final_answer import ASK_FOR_BOX, ASK_FOR_TAG
+from whiffletree.rollout.verifiers.judge import JudgeConfig
 
 _NOT_CONTENT = ("id", "source", "digest", "reference")
 _SAMPLED = 64
@@ -57,7 +57,7 @@ class Digests:
 
     def _parts(self, value: object, depth: int, ours: bool) -> list[bytes]:
         of = functools.partial(self._of, depth=depth, ours=ours)
-        if isinstance(value, Judging):  # Its address may change.
+        if isinstance(value, JudgeConfig):  # Its address may change.
             return []
         if isinstance(value, Path):  # One of the user's own could be a log that grows.
             return _files(value) if ours else []

@@ -6,10 +6,10 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.judge import NO_JUDGE, Judging
 from whiffletree.rollout.task import Task
 from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, list_files, read_text
-from whiffletree.rollout.tasks.rubrics import Criterion, Rubric
+from whiffletree.rollout.verifiers.judge import NO_JUDGE, JudgeConfig
+from whiffletree.rollout.verifiers.rubrics import Criterion, Rubric
 
 _RUBRICS = "RUBRICS.json"
 _INPUTS = "task_folder"
@@ -37,7 +37,7 @@ def is_jobbench(root: Path) -> bool:
     return bool(_list_folders(root))
 
 
-def read_jobbench(root: Path, judging: Judging) -> Iterator[Entry]:
+def read_jobbench(root: Path, judging: JudgeConfig) -> Iterator[Entry]:
     """`root` is the folder of a task, a profession or a split."""
     if not judging.judge_url:
         raise InputError(f"{root}: JobBench {NO_JUDGE}")
@@ -62,7 +62,7 @@ def _list_folders(root: Path) -> list[Path]:
     )
 
 
-def _read_task(name: str, folder: Path, judging: Judging) -> Task:
+def _read_task(name: str, folder: Path, judging: JudgeConfig) -> Task:
     files = list_files(folder / _INPUTS, PurePosixPath(_INPUTS))
     instructions, text = read_text(folder / _INSTRUCTIONS), read_text(folder / _RUBRICS)
     try:

@@ -13,9 +13,7 @@ from whiffletree.harness_space.actions import Action, File, Python, Shell
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError, suggest
-from whiffletree.rollout.judge import NO_JUDGE, Judging
 from whiffletree.rollout.task import Task, Verdict
-from whiffletree.rollout.tasks.commands import run_verify
 from whiffletree.rollout.tasks.entries import (
     Broken,
     Entry,
@@ -24,14 +22,16 @@ from whiffletree.rollout.tasks.entries import (
     read_text,
     refuse_bad_paths,
 )
-from whiffletree.rollout.tasks.expectations import (
+from whiffletree.rollout.verifiers.commands import run_verify
+from whiffletree.rollout.verifiers.files import (
     Absent,
     Expectation,
     ExpectedWorkspace,
     Lines,
     split_lines,
 )
-from whiffletree.rollout.tasks.rubrics import Criterion, Rubric
+from whiffletree.rollout.verifiers.judge import NO_JUDGE, JudgeConfig
+from whiffletree.rollout.verifiers.rubrics import Criterion, Rubric
 
 _NEAR_MISS = 0.75
 _ACTIONS: dict[str, type[Action]] = {"command": Shell, "code": Python, "action": File}
@@ -90,7 +90,7 @@ class _Judged(msgspec.Struct, frozen=True):
         return Verdict(checked.reward * judged.reward, judged.detail)
 
 
-def read_json_lines(path: Path, judging: Judging) -> Iterator[Entry]:
+def read_json_lines(path: Path, judging: JudgeConfig) -> Iterator[Entry]:
     # Not `splitlines`, which also breaks at characters that JSON allows inside a string.
     for number, text in enumerate(read_text(path).split("\n"), 1):
         if not text.strip():
@@ -142,7 +142,7 @@ def _convert[T: msgspec.Struct](fields: dict[str, Any], struct: type[T]) -> T:
         raise InputError(f"{error}{hints.get(str(error).rpartition(' ')[2], '')}") from None
 
 
-def _make_task(line: _Line, judging: Judging) -> Task:
+def _make_task(line: _Line, judging: JudgeConfig) -> Task:
     for key in ("id", "prompt", "expected_answer", "verify"):
         if not str(getattr(line, key)).strip():
             raise InputError(f"{key} is empty")

@@ -14,9 +14,7 @@ from msgspec import Meta
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.judge import NO_JUDGE, Judging
 from whiffletree.rollout.task import Step, Task, Verdict
-from whiffletree.rollout.tasks.commands import VERIFIER_FOLDER, read_score, run_checker
 from whiffletree.rollout.tasks.entries import (
     Broken,
     Entry,
@@ -26,7 +24,9 @@ from whiffletree.rollout.tasks.entries import (
     refuse_bad_paths,
     refuse_oversize,
 )
-from whiffletree.rollout.tasks.rubrics import Criterion, Rubric
+from whiffletree.rollout.verifiers.commands import VERIFIER_FOLDER, read_score, run_checker
+from whiffletree.rollout.verifiers.judge import NO_JUDGE, JudgeConfig
+from whiffletree.rollout.verifiers.rubrics import Criterion, Rubric
 
 _PATTERN = "task_*.md"
 # It removes its own folder first, since graders search the workspace for the agent's files.
@@ -121,7 +121,7 @@ def is_pinchbench(root: Path) -> bool:
     return bool(_list_tasks(root))
 
 
-def read_pinchbench(root: Path, judging: Judging) -> Iterator[Entry]:
+def read_pinchbench(root: Path, judging: JudgeConfig) -> Iterator[Entry]:
     """`root` is one task's file, a folder of them, or the folder that holds `tasks/`."""
     for path in [root] if root.is_file() else _list_tasks(root):
         name = path.stem
@@ -165,7 +165,9 @@ def _parse(path: Path) -> tuple[_FrontMatter, dict[str, str]]:
     return front, {title: "\n".join(lines).strip() for title, lines in sections.items()}
 
 
-def _make_task(path: Path, front: _FrontMatter, sections: dict[str, str], judging: Judging) -> Task:
+def _make_task(
+    path: Path, front: _FrontMatter, sections: dict[str, str], judging: JudgeConfig
+) -> Task:
     if not (prompt := sections.get("prompt")):
         raise InputError("the section `## Prompt` is missing or empty")
     files = _read_files(front.workspace_files or [], path.resolve().parent.parent / "assets")

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from whiffletree.proxy.errors import InputError, find_close
-from whiffletree.rollout.judge import Judging, check_judging
 from whiffletree.rollout.task import Task, TaskSet
 from whiffletree.rollout.tasks.builtin import generator
 from whiffletree.rollout.tasks.clawgym import is_clawgym, read_clawgym
@@ -28,6 +27,7 @@ from whiffletree.rollout.tasks.mixing import Mixture, read_mix, without_twins
 from whiffletree.rollout.tasks.pinchbench import is_pinchbench, read_pinchbench
 from whiffletree.rollout.tasks.splitting import to_task_set
 from whiffletree.rollout.tasks.user_function import call_function, list_entries
+from whiffletree.rollout.verifiers.judge import JudgeConfig, check_judging
 
 _FORMS = (
     "builtin, a .jsonl, .json, .parquet, .csv, .tsv, .md or .toml file, a folder, hf:OWNER/NAME, "
@@ -37,7 +37,7 @@ _WITH_OPTIONS = re.compile(rf"(.+?{files.SUFFIX}|.+?(?=:\w+=))(?::(.*))?", re.I 
 _OUR_KEYS = ("expected_files", "expected_answer", "verify", "rubric")
 _ALL = "all"
 _TRIED_ON_DEMAND = 16
-_NO_JUDGE = Judging()
+_NO_JUDGE = JudgeConfig()
 
 
 class _Data(NamedTuple):
@@ -48,7 +48,7 @@ class _Data(NamedTuple):
 type _Found = _Data | Iterator[Entry]
 
 
-def load_tasks(spec: str, judging: Judging = _NO_JUDGE, split_by_id: bool = False) -> TaskSet:
+def load_tasks(spec: str, judging: JudgeConfig = _NO_JUDGE, split_by_id: bool = False) -> TaskSet:
     """Raises `InputError` at the first bad task. The split depends on nothing but the spec."""
     check_judging(judging)
     tasks = _load_mix(spec, judging) if _is_mix(spec) else _load(spec, {}, judging, split_by_id)
@@ -59,7 +59,7 @@ def load_tasks(spec: str, judging: Judging = _NO_JUDGE, split_by_id: bool = Fals
 
 def read_entries(
     spec: str,
-    judging: Judging = _NO_JUDGE,
+    judging: JudgeConfig = _NO_JUDGE,
     more: Mapping[str, object] = {},
     choose: Callable[[int], Iterable[int]] = range,
 ) -> Iterator[Entry]:
@@ -76,7 +76,7 @@ def read_entries(
     return itertools.chain.from_iterable(map(_entries, found))
 
 
-def _load_mix(spec: str, judging: Judging) -> TaskSet:
+def _load_mix(spec: str, judging: JudgeConfig) -> TaskSet:
     sources = [(s, _load(s.spec, s.options, judging)) for s in read_mix(_path(spec))]
     for source, tasks in sources:
         if not tasks.train and not tasks.held_out:
@@ -90,7 +90,9 @@ def _load_mix(spec: str, judging: Judging) -> TaskSet:
     )
 
 
-def _load(spec: str, more: Mapping[str, object], judging: Judging, by_id: bool = False) -> TaskSet:
+def _load(
+    spec: str, more: Mapping[str, object], judging: JudgeConfig, by_id: bool = False
+) -> TaskSet:
     if more and (_is_builtin(spec) or _is_function(spec)):
         raise InputError(f"{spec}: takes no option {next(iter(more))}")
     if _is_builtin(spec):
@@ -137,7 +139,7 @@ def _all_of(found: _Found, to_train_on: bool = False) -> Sequence[Task]:
 
 
 def _find_both(
-    spec: str, more: Mapping[str, object], judging: Judging
+    spec: str, more: Mapping[str, object], judging: JudgeConfig
 ) -> tuple[_Found | None, _Found | None]:
     """What is trained on, and what is named as held out."""
     parted = None if os.path.exists(_path(spec)) else _WITH_OPTIONS.fullmatch(spec)
@@ -167,7 +169,7 @@ def _find_both(
 
 
 def _find(
-    location: str, options: Options, judging: Judging
+    location: str, options: Options, judging: JudgeConfig
 ) -> dict[str, list[Part]] | Iterator[Entry]:
     """The splits of a data set, or the tasks of a source that says itself how they are graded."""
     path, of_data = _path(location), [name for name in options.given() if name != "held_out"]
@@ -187,9 +189,12 @@ def _find(
     return splits
 
 
-def _read_tasks(path: Path, options: Options, judging: Judging) -> Iterator[Entry] | None:
+def _read_tasks(path: Path, options: Options, judging: JudgeConfig) -> Iterator[Entry] | None:
     if os.path.isdir(path):
-        from whiffletree.rollout.tasks.harbor import is_harbor, read_harbor  # which imports Docker
+        from whiffletree.rollout.tasks.harbor import (
+            is_harbor,
+            read_harbor,  # which imports Docker
+        )
 
         if is_harbor(path):
             return read_harbor(path)

@@ -2,7 +2,7 @@
 
 from whiffletree.harness_space.actions import Shell
 from whiffletree.rollout.task import Task, TaskSet
-from whiffletree.rollout.tasks.expectations import ExpectedWorkspace, Folder
+from whiffletree.rollout.verifiers.files import ExpectedWorkspace, Folder
 
 COLOURS = ("red", "green", "blue", "black")
 

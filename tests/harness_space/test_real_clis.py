@@ -12,21 +12,21 @@ from clis import PROMPT, TASK, Actor, goodbye, play, runner, shell, solution
 from msgspec.structs import replace
 from support import SMALL, SMOLLM, read_lines, tool_call, whiffletree
 
-from whiffletree.engine.advantages import group_advantages, trained_rows
-from whiffletree.engine.architecture import locate
-from whiffletree.engine.learning import initial_state, learn
-from whiffletree.engine.mesh import make_mesh
-from whiffletree.engine.settings import Training
-from whiffletree.engine.weights import random_decoder
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.model.hf_io import random_decoder
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.trainer.advantages import group_advantages, trained_rows
+from whiffletree.engine.trainer.algorithms import initial_state, learn
 from whiffletree.harness_space.clis.installing import install
 from whiffletree.harness_space.clis.launcher import Cli
 from whiffletree.harness_space.clis.preset import SHIPPED
 from whiffletree.harness_space.selection import select_harnesses
-from whiffletree.proxy.codec import Codec
 from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.proxy.server import Proxy
-from whiffletree.rollout.metrics import batch_metrics
-from whiffletree.rollout.running import Job
+from whiffletree.rollout.eval.batch_metrics import batch_metrics
+from whiffletree.rollout.execution.runner import Job
 from whiffletree.rollout.sandboxes import Container
 from whiffletree.rollout.shards import read_shard, write_shard
 from whiffletree.rollout.task import Verdict
@@ -44,7 +44,7 @@ SUMMARIES = {
 
 @pytest.fixture(scope="module")
 def smollm():
-    return Codec.load(locate(SMOLLM))
+    return Renderer.load(locate(SMOLLM))
 
 
 def cli(name):
@@ -88,7 +88,7 @@ def test_all_five_solve_a_task_in_one_batch_that_is_stored_exactly_and_trained(s
         assert episode.detail == "All done."
     assert batch_metrics(shard)["roles"] == {"main": 24}
 
-    settings, mesh = parse(Training, ["--max_context=4096"]), make_mesh("data=1")
+    settings, mesh = parse(TrainConfig, ["--max_context=4096"]), make_mesh("data=1")
     rows = trained_rows(shard, settings.objective)
     np.testing.assert_allclose(group_advantages(shard, rows, settings.objective), [1, -1] * 6, 1e-4)
     architecture = dataclasses.replace(SMALL, vocabulary=len(smollm.tokenizer))
@@ -96,8 +96,8 @@ def test_all_five_solve_a_task_in_one_batch_that_is_stored_exactly_and_trained(s
     before = jax.tree.map(np.array, jax.tree.leaves(model))
     # The script's log-probs are far above a random model's, which would weigh its rows down to 0.
     shard.tree.rows.logprob[:] = -np.log(architecture.vocabulary)
-    state, figures = learn(initial_state(model, settings, mesh), shard, 1, None, settings, mesh)
-    assert figures["gradient_norm"] > 0
+    state, metrics = learn(initial_state(model, settings, mesh), shard, 1, None, settings, mesh)
+    assert metrics["gradient_norm"] > 0
     assert all((a != b).any() for a, b in zip(before, jax.tree.leaves(state.model), strict=True))
 
 

@@ -9,7 +9,7 @@ import pytest
 from support import Speaker
 
 from whiffletree.harness_space import threaded
-from whiffletree.rollout.running import Job, Rollouts, Runner
+from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
 from whiffletree.rollout.task import Task, Verdict
 
 
@@ -25,13 +25,13 @@ def ask(endpoint):
         return json.load(reply)["choices"][0]["message"]["content"]
 
 
-def play(codec, *runs):
+def play(renderer, *runs):
     task = Task("t", "Greet.", wrote_its_answer)
     jobs = [Job(task, types.SimpleNamespace(id="mine", run=run), 0) for run in runs]
-    return Runner(codec, Rollouts()).sample(jobs, Speaker(codec, "hi"))
+    return Runner(renderer, RolloutConfig()).sample(jobs, Speaker(renderer, "hi"))
 
 
-def test_harnesses_that_block_run_side_by_side_and_one_that_exits_ends_no_other(codec):
+def test_harnesses_that_block_run_side_by_side_and_one_that_exits_ends_no_other(renderer):
     together = threading.Barrier(3, timeout=30)
 
     async def blocks(prompt, sandbox, endpoint):
@@ -45,7 +45,7 @@ def test_harnesses_that_block_run_side_by_side_and_one_that_exits_ends_no_other(
     async def exits(prompt, sandbox, endpoint):
         sys.exit(ask(endpoint))
 
-    episodes = play(codec, blocks, blocks, plain, exits)
+    episodes = play(renderer, blocks, blocks, plain, exits)
     assert [each.reward for each in episodes] == [1, 1, 1, 0]
     assert episodes[-1].ending == "harness_crashed"
 

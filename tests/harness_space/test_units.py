@@ -14,8 +14,8 @@ from whiffletree.harness_space.units.unit import Unit
 from whiffletree.proxy.call import transcript
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.cluster.wire import pack
-from whiffletree.rollout.demonstrations import demonstrate
-from whiffletree.rollout.running import Job, Rollouts, Runner
+from whiffletree.rollout.execution.demonstrations import demonstrate
+from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
 from whiffletree.rollout.tasks import load_tasks
 
 [PEAR] = load_tasks(str(SAMPLE / "tasks.jsonl")).train
@@ -26,17 +26,17 @@ def unit(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "my c++ unît")
 
 
-def run(codec, harness, *lines, sandbox="embedded"):
-    runner = Runner(codec, Rollouts(sandbox=sandbox))
-    [episode] = runner.sample([Job(PEAR, harness, 0)], Speaker(codec, *lines))
+def run(renderer, harness, *lines, sandbox="embedded"):
+    runner = Runner(renderer, RolloutConfig(sandbox=sandbox))
+    [episode] = runner.sample([Job(PEAR, harness, 0)], Speaker(renderer, *lines))
     return episode, [each.content for each in transcript(episode.calls) if each.role != "assistant"]
 
 
-def test_every_kind_of_material_reaches_the_agent_even_where_the_folder_is_gone(codec, unit):
+def test_every_kind_of_material_reaches_the_agent_even_where_the_folder_is_gone(renderer, unit):
     sent = pack(*select_harnesses(str(unit)))
     shutil.rmtree(unit)
     episode, (system, _, *answers) = run(
-        codec,
+        renderer,
         pickle.loads(sent),
         shell("00000", "ls; cat /tmp/harness/files/* /tmp/harness/skills/*/SKILL.md"),
         tool_call("shout", arguments=["pear; $(echo x)"]),
@@ -54,37 +54,39 @@ def test_every_kind_of_material_reaches_the_agent_even_where_the_folder_is_gone(
     ]
 
 
-def test_a_validator_sends_the_agent_back_once_and_gives_no_reward(codec):
-    episode, _ = run(codec, *select_harnesses(str(SAMPLE)), "Done.")
+def test_a_validator_sends_the_agent_back_once_and_gives_no_reward(renderer):
+    episode, _ = run(renderer, *select_harnesses(str(SAMPLE)), "Done.")
     assert (len(episode.calls), episode.reward, episode.ending) == (2, 0, "finished")
 
 
-def test_a_unit_dresses_other_harnesses_and_can_be_demonstrated(codec, unit):
+def test_a_unit_dresses_other_harnesses_and_can_be_demonstrated(renderer, unit):
     harnesses = select_harnesses(f"{unit}+train,{unit},{unit}+codex")
     assert [each.id for each in harnesses[-3:]] == [
         *("shouting@1+22101", "shouting@1", "shouting@1+codex")
     ]
-    episodes = demonstrate(Runner(codec, Rollouts()), [Job(PEAR, h, 0) for h in harnesses[-4:-1]])
+    episodes = demonstrate(
+        Runner(renderer, RolloutConfig()), [Job(PEAR, h, 0) for h in harnesses[-4:-1]]
+    )
     assert [each.reward for each in episodes] == [1] * 3
 
 
 @pytest.mark.parametrize(
     "sandbox", ["embedded", pytest.param("bubblewrap", marks=pytest.mark.slow)]
 )
-def test_scripts_run_only_in_the_sandbox(codec, unit, tmp_path, sandbox):
+def test_scripts_run_only_in_the_sandbox(renderer, unit, tmp_path, sandbox):
     for folder in "setup", "tools", "validators":
         script = f"mkdir -p {tmp_path}; echo {folder} >> {tmp_path}/ran; cat {tmp_path}/ran"
         (unit / f"versions/1/{folder}/mark.sh").write_text(script)
     (unit / "versions/1/setup/py.py").write_text(f"n = open('{tmp_path}/ran', 'a').write('py\\n')")
     lines = "Done.", tool_call("mark"), "Done."
-    _, answers = run(codec, *select_harnesses(str(unit)), *lines, sandbox=sandbox)
+    _, answers = run(renderer, *select_harnesses(str(unit)), *lines, sandbox=sandbox)
     assert answers[-1].split() == ["setup", "py", "validators", "tools"]
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_set_up_that_fails_is_a_failure_that_names_it(codec, unit):
+def test_a_set_up_that_fails_is_a_failure_that_names_it(renderer, unit):
     (unit / "versions/1/setup/zz.sh").write_text("echo no disk; exit 3")
-    episode, _ = run(codec, *select_harnesses(str(unit)), "Done.")
+    episode, _ = run(renderer, *select_harnesses(str(unit)), "Done.")
     assert "setup/zz exited with 3: no disk" in episode.failure
 
 
@@ -152,15 +154,15 @@ def test_two_units_of_one_name_are_not_taken_for_one(unit):
 
 @pytest.mark.slow
 def test_a_real_cli_wears_the_material_and_is_sent_back_by_a_validator():
-    from whiffletree.engine.architecture import locate
-    from whiffletree.proxy.codec import Codec
+    from whiffletree.engine.model.architecture import locate
+    from whiffletree.proxy.rendering.renderer import Renderer
 
-    [harness], codec = select_harnesses(f"{SAMPLE}+codex"), Codec.load(locate(SMOLLM))
+    [harness], renderer = select_harnesses(f"{SAMPLE}+codex"), Renderer.load(locate(SMOLLM))
     install(harness.preset)
     second = [shell("codex", "bash /tmp/harness/tools/shout.sh pear > out.txt"), goodbye("codex")]
-    actor = Actor(codec, [goodbye("codex")], {"The check written failed": second})
+    actor = Actor(renderer, [goodbye("codex")], {"The check written failed": second})
     episode = play(harness, actor, PEAR)
     assert (episode.harness, episode.reward) == ("shouting@1+codex", 1)
-    first = codec.text(episode.calls[0].prompt_ids)
+    first = renderer.text(episode.calls[0].prompt_ids)
     assert "Put the result in out.txt." in first
     assert "/tmp/harness/tools/shout.sh`: Prints a word in capitals" in first

@@ -5,16 +5,16 @@ from msgspec.structs import replace
 from support import Speaker, tool_call
 
 from whiffletree.proxy.chat import ChatRequest, Message, Refusal, Tool, ToolCall
-from whiffletree.proxy.recorder import Recorder, Sampling
+from whiffletree.proxy.recorder import Recorder, SamplingConfig
 
 TOOLS = (Tool("run"),)
 ASK, RESULT = Message("user", "Say hello."), Message("tool", "ok")
 FIRST = "<think>well</think> hello\n" + tool_call("run", b=1, a=[2])
 
 
-def start(codec, *lines, **limits):
-    speaker = Speaker(codec, *lines)
-    recorder = Recorder(codec, speaker, Sampling(**limits), seed=0)
+def start(renderer, *lines, **limits):
+    speaker = Speaker(renderer, *lines)
+    recorder = Recorder(renderer, speaker, SamplingConfig(**limits), seed=0)
 
     def ask(*messages, tools=TOOLS, **fields):
         return asyncio.run(recorder.complete(ChatRequest(messages, tools, **fields))).message
@@ -36,14 +36,14 @@ def extends(later, earlier):
         {"tool_calls": (ToolCall("run", {"a": [2], "b": 1}, "another id"),)},
     ],
 )
-def test_an_echo_reuses_the_sampled_ids(codec, change):
-    ask, recorder, speaker = start(codec, FIRST, "bye")
+def test_an_echo_reuses_the_sampled_ids(renderer, change):
+    ask, recorder, speaker = start(renderer, FIRST, "bye")
     ask(ASK, replace(ask(ASK), **change), RESULT)
     first, second = recorder.calls
-    assert first.sampled_ids != codec.tokenizer.encode(codec.text(first.sampled_ids))
+    assert first.sampled_ids != renderer.tokenizer.encode(renderer.text(first.sampled_ids))
     assert extends(second, first)
     assert second.fork is None
-    assert codec.text(second.prompt_ids).endswith(
+    assert renderer.text(second.prompt_ids).endswith(
         "</tool_call><|im_end|>\n<|im_start|>tool\nok<|im_end|>\n<|im_start|>assistant\n"
     )
     assert [call.prompt_ids for call in recorder.calls] == [r.prompt_ids for r in speaker.requests]
@@ -59,18 +59,18 @@ def test_an_echo_reuses_the_sampled_ids(codec, change):
         {"tool_calls": (ToolCall("walk", {"a": [2], "b": 1}),)},
     ],
 )
-def test_an_edited_echo_is_rendered_as_sent_and_forks(codec, change):
-    ask, recorder, _ = start(codec, FIRST, "bye")
+def test_an_edited_echo_is_rendered_as_sent_and_forks(renderer, change):
+    ask, recorder, _ = start(renderer, FIRST, "bye")
     sent = (ASK, replace(ask(ASK), **change), RESULT)
     last = ask(*sent)
     ask(*sent, last, ASK)
-    assert recorder.calls[1].prompt_ids == codec.prompt(sent, TOOLS)
+    assert recorder.calls[1].prompt_ids == renderer.prompt(sent, TOOLS)
     assert [call.fork for call in recorder.calls] == [None, "reply_edited", None]
     assert extends(recorder.calls[2], recorder.calls[1])
 
 
-def test_every_fork_has_a_cause_and_keeps_the_ids_before_it(codec):
-    ask, recorder, _ = start(codec, FIRST, "two", "three")
+def test_every_fork_has_a_cause_and_keeps_the_ids_before_it(renderer):
+    ask, recorder, _ = start(renderer, FIRST, "two", "three")
     history = (ASK, ask(ASK), RESULT)
     ask(*history)
     ask(*history)
@@ -86,26 +86,26 @@ def test_every_fork_has_a_cause_and_keeps_the_ids_before_it(codec):
     assert extends(recorder.calls[3], recorder.calls[0])
 
 
-def test_a_cut_reply_is_closed_by_a_token_that_is_not_trained(codec):
-    ask, recorder, _ = start(codec, "hello", max_reply_tokens=3)
+def test_a_cut_reply_is_closed_by_a_token_that_is_not_trained(renderer):
+    ask, recorder, _ = start(renderer, "hello", max_reply_tokens=3)
     ask(ASK, ask(ASK), ASK)
     first, second = recorder.calls
-    assert (first.stop_reason, codec.text(first.sampled_ids)) == ("length", "hel")
+    assert (first.stop_reason, renderer.text(first.sampled_ids)) == ("length", "hel")
     assert extends(second, first)
-    assert second.prompt_ids[len(first.prompt_ids) + 3] == codec.end_of_turn
+    assert second.prompt_ids[len(first.prompt_ids) + 3] == renderer.end_of_turn
 
 
-def test_a_stop_string_ends_the_record_where_it_was_sampled(codec):
-    ask, recorder, _ = start(codec, "one. two. three")
+def test_a_stop_string_ends_the_record_where_it_was_sampled(renderer):
+    ask, recorder, _ = start(renderer, "one. two. three")
     assert ask(ASK, stop=("three", ". t")).content == "one"
     [call] = recorder.calls
-    assert (codec.text(call.sampled_ids), call.stop_reason) == ("one. t", "stop_string")
+    assert (renderer.text(call.sampled_ids), call.stop_reason) == ("one. t", "stop_string")
     assert len(call.logprobs) == call.versions[0].tokens == 6
 
 
-def test_the_proxy_keeps_the_budgets_and_seeds_each_call_apart(codec):
-    room = len(codec.prompt([ASK], TOOLS)) + 5
-    ask, recorder, speaker = start(codec, "hi", max_turns=2, max_context=room)
+def test_the_proxy_keeps_the_budgets_and_seeds_each_call_apart(renderer):
+    room = len(renderer.prompt([ASK], TOOLS)) + 5
+    ask, recorder, speaker = start(renderer, "hi", max_turns=2, max_context=room)
     with pytest.raises(Refusal, match="maximum context length") as refused:
         ask(ASK, ASK, ASK)
     assert refused.value.code == "context_length_exceeded"
@@ -118,17 +118,17 @@ def test_the_proxy_keeps_the_budgets_and_seeds_each_call_apart(codec):
     assert (recorder.spent, recorder.failure) == ("max_turns", None)
 
 
-def test_a_stop_string_cuts_the_answer_and_never_the_reasoning(codec):
-    ask, recorder, _ = start(codec, "<think>one\nEND two</think>\n\nyes END no\nmore")
+def test_a_stop_string_cuts_the_answer_and_never_the_reasoning(renderer):
+    ask, recorder, _ = start(renderer, "<think>one\nEND two</think>\n\nyes END no\nmore")
     assert ask(ASK, stop=("END", "\n", "<")) == Message("assistant", "yes", "one\nEND two")
-    assert codec.text(recorder.calls[0].sampled_ids).endswith("</think>\n\nyes END")
+    assert renderer.text(recorder.calls[0].sampled_ids).endswith("</think>\n\nyes END")
 
 
-def test_without_parallel_calls_a_reply_ends_with_its_first_call(codec):
-    ask, recorder, _ = start(codec, FIRST + "\n" + tool_call("run", c=3))
+def test_without_parallel_calls_a_reply_ends_with_its_first_call(renderer):
+    ask, recorder, _ = start(renderer, FIRST + "\n" + tool_call("run", c=3))
     reply = ask(ASK, parallel_calls=False)
     assert [call.arguments for call in reply.tool_calls] == [{"b": 1, "a": [2]}]
     assert len(ask(ASK, reply, RESULT).tool_calls) == 2
     first, second = recorder.calls
-    assert codec.text(first.sampled_ids) == FIRST
-    assert codec.text(second.prompt_ids).count(FIRST + "<|im_end|>") == 1
+    assert renderer.text(first.sampled_ids) == FIRST
+    assert renderer.text(second.prompt_ids).count(FIRST + "<|im_end|>") == 1

@@ -9,13 +9,13 @@ from proxy_support import CLIENTS, HELLO, in_loop, served
 
 from whiffletree.harness_space.clis.installing import install
 from whiffletree.harness_space.selection import select_harnesses
-from whiffletree.proxy import upstream
+from whiffletree.proxy import api_client
+from whiffletree.proxy.api_client import EndpointConfig, Upstream
 from whiffletree.proxy.errors import InputError
-from whiffletree.proxy.recorder import Sampling
-from whiffletree.proxy.relay import Estimating, Relay
-from whiffletree.proxy.upstream import Relaying, Upstream
-from whiffletree.rollout.invalid_calls import CallCounts, count_calls
-from whiffletree.rollout.running import Job, Rollouts, Runner
+from whiffletree.proxy.recorder import SamplingConfig
+from whiffletree.proxy.relay import EstimatingRenderer, Relay
+from whiffletree.rollout.eval.invalid_calls import CallCounts, count_calls
+from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
 
 SHOUT = "tr a-z A-Z < word.txt > loud.txt"
 SOLVES, DONE = completion(None, ("execute_bash", {"command": SHOUT})), completion("Done.")
@@ -23,7 +23,7 @@ SOLVES, DONE = completion(None, ("execute_bash", {"command": SHOUT})), completio
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr(upstream, "_PAUSES", (0.0, 0.0))
+    monkeypatch.setattr(api_client, "_PAUSES", (0.0, 0.0))
 
 
 def refusing(status, text="no", **headers):
@@ -33,9 +33,11 @@ def refusing(status, text="no", **headers):
 @contextlib.asynccontextmanager
 async def relaying(*replies, harness="00000", sandbox="embedded", settings=(), **budgets):
     [through] = select_harnesses(harness)
-    runner = Runner(Estimating(), Rollouts(sandbox=sandbox, sampling=Sampling(**budgets)))
+    runner = Runner(
+        EstimatingRenderer(), RolloutConfig(sandbox=sandbox, sampling=SamplingConfig(**budgets))
+    )
     async with endpoint(in_order(*replies)) as server:
-        client = Upstream(Relaying(endpoint=server.url, **dict(settings)), "theirs")
+        client = Upstream(EndpointConfig(endpoint=server.url, **dict(settings)), "theirs")
         async with client.connected(), runner.opened() as run:
             yield server, lambda: run(Job(TASK, through, 0), client)
 
@@ -70,8 +72,10 @@ def test_an_episode_keeps_its_transcript_and_the_endpoints_counts_but_no_ids():
 async def test_every_dialect_is_relayed(client, streamed):
     replies = in_order(completion("Look.", ("run", {"a": "é"})), DONE)
     async with endpoint(replies) as server, served(None, None) as episode:
-        theirs = Upstream(Relaying(endpoint=server.url), "m")
-        episode.proxy._episodes[episode.endpoint.id].recorder = relay = Relay(theirs, Sampling(), 0)
+        theirs = Upstream(EndpointConfig(endpoint=server.url), "m")
+        episode.proxy._episodes[episode.endpoint.id].recorder = relay = Relay(
+            theirs, SamplingConfig(), 0
+        )
         async with theirs.connected():
             history, usage = await client.ask(episode, HELLO, streamed)
             await client.ask(episode, history, streamed)
@@ -150,7 +154,7 @@ def test_arguments_that_do_not_parse_are_a_malformed_call_and_missing_counts_are
 )
 def test_bad_settings_are_refused_without_repeating_a_secret(settings, message):
     with pytest.raises(InputError, match=message) as refusal:
-        Upstream(Relaying(**{"endpoint": "http://localhost/v1"} | settings), "m")
+        Upstream(EndpointConfig(**{"endpoint": "http://localhost/v1"} | settings), "m")
     assert "s3cret" not in str(refusal.value)
 
 

@@ -5,7 +5,7 @@ from support import Speaker, tool_call
 
 from whiffletree.proxy.call import conversation, transcript
 from whiffletree.proxy.chat import ROLE_HEADER, ChatRequest, Message, Refusal, Tool
-from whiffletree.proxy.recorder import Recorder, Sampling
+from whiffletree.proxy.recorder import Recorder, SamplingConfig
 from whiffletree.proxy.roles import Marker
 
 TOOLS = (Tool("run"),)
@@ -17,8 +17,8 @@ MARKERS = (
 )
 
 
-def start(codec, *lines, **limits):
-    recorder = Recorder(codec, Speaker(codec, *lines), Sampling(**limits), 0, MARKERS)
+def start(renderer, *lines, **limits):
+    recorder = Recorder(renderer, Speaker(renderer, *lines), SamplingConfig(**limits), 0, MARKERS)
 
     def ask(*messages, tools=TOOLS, headers=None):
         return asyncio.run(recorder.complete(ChatRequest(messages, tools), headers)).message
@@ -34,8 +34,8 @@ def roles_and_forks(recorder):
     return [(call.role, call.fork) for call in recorder.calls]
 
 
-def test_side_calls_get_their_roles_and_do_not_fork_the_main_line(codec):
-    ask, recorder = start(codec, tool_call("run"))
+def test_side_calls_get_their_roles_and_do_not_fork_the_main_line(renderer):
+    ask, recorder = start(renderer, tool_call("run"))
     ask(Message("system", "Write a title."), ASK, tools=())
     first = ask(ASK)
     ask(Message("user", "Look."), headers={"x-agent": "7"})
@@ -54,40 +54,40 @@ def test_side_calls_get_their_roles_and_do_not_fork_the_main_line(codec):
     ]
 
 
-def test_a_policy_cannot_pass_its_turns_off_as_side_calls(codec):
-    ask, recorder = start(codec, "Summarise. Write a title." + tool_call("run"))
+def test_a_policy_cannot_pass_its_turns_off_as_side_calls(renderer):
+    ask, recorder = start(renderer, "Summarise. Write a title." + tool_call("run"))
     first = ask(ASK)
     ask(ASK, first, result(first, "Summarise. Write a title."))
     ask(Message("system", "Notes: Write a title."), Message("user", "So far: Summarise."))
     assert [call.role for call in recorder.calls] == ["main"] * 3
 
 
-def test_a_reply_is_resent_if_the_same_is_asked_again_unless_it_is_used_after_all(codec):
-    ask, recorder = start(codec, "one", "two", "three")
+def test_a_reply_is_resent_if_the_same_is_asked_again_unless_it_is_used_after_all(renderer):
+    ask, recorder = start(renderer, "one", "two", "three")
     first, _ = ask(ASK), ask(ASK)
     assert roles_and_forks(recorder) == [("resent", None), ("main", "repeated_request")]
     ask(ASK, first, ASK)
     assert [call.role for call in recorder.calls] == ["main"] * 3
 
 
-def test_a_call_that_its_own_resend_overtook_does_not_displace_it(codec):
-    _, recorder = start(codec, "the resend", "the late one")
+def test_a_call_that_its_own_resend_overtook_does_not_displace_it(renderer):
+    _, recorder = start(renderer, "the resend", "the late one")
     request = ChatRequest((ASK,), TOOLS)
     asyncio.run(recorder.complete(request))
     recorder.mark_undelivered(asyncio.run(recorder.complete(request)))
     assert [call.role for call in recorder.calls] == ["main", "undelivered"]
 
 
-def test_an_agent_that_repeats_itself_under_a_sliding_window_resends_nothing(codec):
-    ask, recorder = start(codec, tool_call("run"))
+def test_an_agent_that_repeats_itself_under_a_sliding_window_resends_nothing(renderer):
+    ask, recorder = start(renderer, tool_call("run"))
     reply = ask(ASK)
     for _ in range(3):
         reply = ask(ASK, reply, result(reply))
     assert [call.role for call in recorder.calls] == ["main"] * 4
 
 
-def test_an_episodes_tokens_are_budgeted_over_all_its_calls(codec):
-    ask, recorder = start(codec, "abcdef", max_episode_tokens=10)
+def test_an_episodes_tokens_are_budgeted_over_all_its_calls(renderer):
+    ask, recorder = start(renderer, "abcdef", max_episode_tokens=10)
     ask(ASK)
     assert ask(ASK, headers={"X-Agent": "1"}).content == "abc"
     with pytest.raises(Refusal, match="its 10 tokens"):
@@ -95,8 +95,8 @@ def test_an_episodes_tokens_are_budgeted_over_all_its_calls(codec):
     assert recorder.spent == "max_episode_tokens"
 
 
-def test_the_proxy_itself_refuses_an_agent_that_is_out_of_time(codec):
-    ask, recorder = start(codec, "hi")
+def test_the_proxy_itself_refuses_an_agent_that_is_out_of_time(renderer):
+    ask, recorder = start(renderer, "hi")
     ask(ASK)
     recorder.clock.set(0.01)
     asyncio.run(recorder.clock.run_out())
@@ -105,8 +105,8 @@ def test_the_proxy_itself_refuses_an_agent_that_is_out_of_time(codec):
     assert (recorder.spent, len(recorder.calls)) == ("episode_seconds", 1)
 
 
-def test_an_overflow_that_the_agent_recovers_from_is_not_its_ending(codec):
-    ask, recorder = start(codec, "hi", max_context=300)
+def test_an_overflow_that_the_agent_recovers_from_is_not_its_ending(renderer):
+    ask, recorder = start(renderer, "hi", max_context=300)
     with pytest.raises(Refusal):
         ask(Message("user", "x " * 400))
     assert recorder.spent == "max_context"
@@ -114,8 +114,8 @@ def test_an_overflow_that_the_agent_recovers_from_is_not_its_ending(codec):
     assert recorder.spent is None
 
 
-def test_the_transcript_has_each_turn_once_across_a_rewrite(codec):
-    ask, recorder = start(codec, *(tool_call("run", n=n) for n in range(3)))
+def test_the_transcript_has_each_turn_once_across_a_rewrite(renderer):
+    ask, recorder = start(renderer, *(tool_call("run", n=n) for n in range(3)))
     first = ask(ASK)
     second = ask(ASK, first, result(first, "1"))
     rewritten = Message("user", "So far, so good."), second, result(second, "2")

@@ -23,7 +23,7 @@ from whiffletree.proxy.client import connect
 from whiffletree.proxy.control import control_routes
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.limits import MAX_IN_FLIGHT, MAX_MESSAGES, MAX_REQUEST_BYTES, MAX_TOOLS
-from whiffletree.proxy.recorder import Recorder, Sampling
+from whiffletree.proxy.recorder import Recorder, SamplingConfig
 from whiffletree.proxy.server import Proxy
 
 REPLY = "<think>so</think>Sure." + tool_call("run", x="é") + tool_call("run", x=2)
@@ -37,12 +37,12 @@ def eager_keep_alives(monkeypatch):
 
 
 @in_loop
-async def test_every_sdk_streamed_or_not_leaves_the_same_spliced_record(codec):
+async def test_every_sdk_streamed_or_not_leaves_the_same_spliced_record(renderer):
     records = []
     for client in CLIENTS:
         for streamed in False, True:
-            speaker = Speaker(codec, REPLY, "Done.")
-            async with served(codec, speaker, temperature=0.6) as episode:
+            speaker = Speaker(renderer, REPLY, "Done.")
+            async with served(renderer, speaker, temperature=0.6) as episode:
                 history, usage = await client.ask(episode, HELLO, streamed)
                 await client.ask(episode, history, streamed)
             first, second = episode.recorder.calls
@@ -58,8 +58,8 @@ async def test_every_sdk_streamed_or_not_leaves_the_same_spliced_record(codec):
 
 
 @in_loop
-async def test_both_sdks_list_the_model_and_anthropics_takes_either_kind_of_key(codec):
-    async with served(codec, None) as episode:
+async def test_both_sdks_list_the_model_and_anthropics_takes_either_kind_of_key(renderer):
+    async with served(renderer, None) as episode:
         bearer = {
             "x-api-key": anthropic.omit,
             "Authorization": f"Bearer {episode.endpoint.api_key}",
@@ -74,8 +74,8 @@ async def test_both_sdks_list_the_model_and_anthropics_takes_either_kind_of_key(
 
 
 @in_loop
-async def test_counting_tokens_gives_the_prompts_length_and_samples_nothing(codec):
-    async with served(codec, Speaker(codec, "hi")) as episode:
+async def test_counting_tokens_gives_the_prompts_length_and_samples_nothing(renderer):
+    async with served(renderer, Speaker(renderer, "hi")) as episode:
         asked = {"model": "m", "messages": HELLO, "system": "Be brief."}
         counted = await episode.anthropic.messages.count_tokens(**asked)
         assert episode.recorder.calls == []
@@ -84,8 +84,8 @@ async def test_counting_tokens_gives_the_prompts_length_and_samples_nothing(code
 
 
 @in_loop
-async def test_a_reply_that_is_cut_short_says_why(codec):
-    async with served(codec, Speaker(codec, "one two")) as episode:
+async def test_a_reply_that_is_cut_short_says_why(renderer):
+    async with served(renderer, Speaker(renderer, "one two")) as episode:
         create = episode.anthropic.messages.create
         answer = await create(model="m", messages=HELLO, max_tokens=99, stop_sequences=[" t"])
         assert (answer.stop_reason, answer.stop_sequence) == ("stop_sequence", " t")
@@ -102,8 +102,8 @@ async def test_a_reply_that_is_cut_short_says_why(codec):
 
 
 @in_loop
-async def test_a_billing_line_or_a_late_system_message_leaves_earlier_ids_alone(codec):
-    async with served(codec, Speaker(codec, "hi")) as episode:
+async def test_a_billing_line_or_a_late_system_message_leaves_earlier_ids_alone(renderer):
+    async with served(renderer, Speaker(renderer, "hi")) as episode:
         late = [*HELLO, {"role": "system", "content": "It is Friday."}]
         for number, messages in enumerate([HELLO, HELLO, late]):
             lines = f"x-anthropic-billing-header: cc_version=2; cch={number};", "Be brief."
@@ -113,11 +113,13 @@ async def test_a_billing_line_or_a_late_system_message_leaves_earlier_ids_alone(
             )
     first, second, third = (call.prompt_ids for call in episode.recorder.calls)
     assert (
-        first == second == codec.prompt([Message("system", "Be brief."), Message("user", "Hello")])
+        first
+        == second
+        == renderer.prompt([Message("system", "Be brief."), Message("user", "Hello")])
     )
-    shared = len(first) - first[::-1].index(codec.end_of_turn)
+    shared = len(first) - first[::-1].index(renderer.end_of_turn)
     assert third[:shared] == first[:shared]
-    assert "system\nIt is Friday." in codec.text(third[shared:])
+    assert "system\nIt is Friday." in renderer.text(third[shared:])
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -136,9 +138,9 @@ async def test_a_billing_line_or_a_late_system_message_leaves_earlier_ids_alone(
 )
 @in_loop
 async def test_budgets_end_in_the_errors_that_clients_act_on(
-    codec, client, overflow, wording, spent, streamed
+    renderer, client, overflow, wording, spent, streamed
 ):
-    async with served(codec, Speaker(codec, "hi"), max_context=300, max_turns=1) as episode:
+    async with served(renderer, Speaker(renderer, "hi"), max_context=300, max_turns=1) as episode:
         with pytest.raises(overflow, match=wording) as raised:
             await client.ask(episode, [{"role": "user", "content": "é" * 300}], streamed)
         assert client is MESSAGES or raised.value.code == "context_length_exceeded"
@@ -150,9 +152,9 @@ async def test_budgets_end_in_the_errors_that_clients_act_on(
 
 @each_dialect
 @in_loop
-async def test_the_sdks_stream_helpers_survive_keep_alives(codec, client, eager_keep_alives):
-    sampler = Stalled(codec, REPLY)
-    async with served(codec, sampler) as episode:
+async def test_the_sdks_stream_helpers_survive_keep_alives(renderer, client, eager_keep_alives):
+    sampler = Stalled(renderer, REPLY)
+    async with served(renderer, sampler) as episode:
         # The sampler goes on only because the headers came before the reply.
         history, _ = await client.ask(episode, HELLO, True, sampler.released.set)
         await client.ask(episode, history)
@@ -160,15 +162,15 @@ async def test_the_sdks_stream_helpers_survive_keep_alives(codec, client, eager_
 
 
 @in_loop
-async def test_an_error_after_the_headers_arrives_in_the_stream(codec, eager_keep_alives):
+async def test_an_error_after_the_headers_arrives_in_the_stream(renderer, eager_keep_alives):
     broken = RuntimeError("no memory")
     for client, error in (CHAT, openai.APIError), (MESSAGES, anthropic.APIStatusError):
-        sampler = Stalled(codec, broken)
-        async with served(codec, sampler) as episode:
+        sampler = Stalled(renderer, broken)
+        async with served(renderer, sampler) as episode:
             with pytest.raises(error, match="no memory"):
                 await client.ask(episode, HELLO, True, sampler.released.set)
-    sampler = Stalled(codec, broken)
-    async with served(codec, sampler) as episode:
+    sampler = Stalled(renderer, broken)
+    async with served(renderer, sampler) as episode:
         events = await episode.openai.responses.create(model="m", input="Hi", stream=True)
         # Real events, for Codex, which takes comments for silence.
         waiting = [(await anext(events)).type for _ in range(3)]
@@ -180,7 +182,7 @@ async def test_an_error_after_the_headers_arrives_in_the_stream(codec, eager_kee
 
 @each_dialect
 @in_loop
-async def test_a_bad_body_is_refused_in_the_dialects_shape_and_serving_goes_on(codec, client):
+async def test_a_bad_body_is_refused_in_the_dialects_shape_and_serving_goes_on(renderer, client):
     def body(**fields):
         return json.dumps(client.hello | fields).encode()
 
@@ -208,7 +210,7 @@ async def test_a_bad_body_is_refused_in_the_dialects_shape_and_serving_goes_on(c
         (body(), "gzip", 400, "gzip"),
         (body(), "zstd", 415, "zstd"),
     ]
-    async with served(codec, Speaker(codec, "hi")) as episode:
+    async with served(renderer, Speaker(renderer, "hi")) as episode:
 
         async def post(data, encoding):
             headers = {"Content-Encoding": encoding} if encoding else {}
@@ -232,10 +234,10 @@ def places(value):
 
 @each_dialect
 @in_loop
-async def test_no_change_to_a_valid_request_is_a_server_error(codec, client):
+async def test_no_change_to_a_valid_request_is_a_server_error(renderer, client):
     rng, statuses = random.Random(0), set()
     schema = {"type": "object", "properties": {"x": {"type": "string", "enum": ["a"]}}}
-    async with served(codec, Speaker(codec, REPLY, "k"), max_turns=999) as episode:
+    async with served(renderer, Speaker(renderer, REPLY, "k"), max_turns=999) as episode:
         sent = []
         for sdk in episode.openai, episode.anthropic:
 
@@ -261,8 +263,8 @@ async def test_no_change_to_a_valid_request_is_a_server_error(codec, client):
 
 
 @in_loop
-async def test_a_key_opens_one_episode_and_there_are_no_control_routes(codec):
-    async with served(codec, Speaker(codec, "hi")) as episode:
+async def test_a_key_opens_one_episode_and_there_are_no_control_routes(renderer):
+    async with served(renderer, Speaker(renderer, "hi")) as episode:
         other = episode.proxy.open(episode.recorder).api_key
         with pytest.raises(openai.AuthenticationError):
             await episode.openai.with_options(api_key=other).responses.create(input="Hi")
@@ -275,8 +277,8 @@ async def test_a_key_opens_one_episode_and_there_are_no_control_routes(codec):
 
 
 @in_loop
-async def test_the_socket_serves_episodes_to_any_user_but_never_the_control_routes(codec):
-    proxy, recorder = Proxy(), Recorder(codec, Speaker(codec, "hi"), Sampling(), 0)
+async def test_the_socket_serves_episodes_to_any_user_but_never_the_control_routes(renderer):
+    proxy, recorder = Proxy(), Recorder(renderer, Speaker(renderer, "hi"), SamplingConfig(), 0)
     routes = control_routes(proxy, lambda _: recorder, None, None)
     with tempfile.TemporaryDirectory() as folder:  # pytest's own paths are too long for a socket
         path = Path(folder, "a socket é")
@@ -299,9 +301,9 @@ async def test_the_socket_serves_episodes_to_any_user_but_never_the_control_rout
 
 
 @in_loop
-async def test_revoking_a_key_stops_the_call_in_flight(codec):
-    sampler = Stalled(codec, "late")
-    async with served(codec, sampler) as episode:
+async def test_revoking_a_key_stops_the_call_in_flight(renderer):
+    sampler = Stalled(renderer, "late")
+    async with served(renderer, sampler) as episode:
         pending = asyncio.create_task(CHAT.ask(episode, HELLO))
         await sampler.entered.acquire()
         episode.proxy.revoke(episode.endpoint.id)
@@ -321,9 +323,9 @@ async def leave_a_call(episode, client, sampler, streamed=False):
 @each_dialect
 @pytest.mark.parametrize("streamed", [False, True])
 @in_loop
-async def test_a_reply_whose_client_left_is_kept_as_undelivered(codec, client, streamed):
-    sampler = Stalled(codec, "late")
-    async with served(codec, sampler) as episode:
+async def test_a_reply_whose_client_left_is_kept_as_undelivered(renderer, client, streamed):
+    sampler = Stalled(renderer, "late")
+    async with served(renderer, sampler) as episode:
         await leave_a_call(episode, client, sampler, streamed)
         sampler.released.set()
         await client.ask(episode, HELLO, streamed)
@@ -332,12 +334,12 @@ async def test_a_reply_whose_client_left_is_kept_as_undelivered(codec, client, s
 
 
 @in_loop
-async def test_a_reply_that_cannot_be_written_is_undelivered(codec, monkeypatch):
+async def test_a_reply_that_cannot_be_written_is_undelivered(renderer, monkeypatch):
     async def reset(response, data=b""):
         raise ConnectionResetError
 
     monkeypatch.setattr(aiohttp.web.StreamResponse, "write_eof", reset)
-    async with served(codec, Speaker(codec, "hi")) as episode:
+    async with served(renderer, Speaker(renderer, "hi")) as episode:
         with pytest.raises(openai.APIConnectionError):
             await CHAT.ask(episode, HELLO)
         assert [call.role for call in episode.recorder.calls] == ["undelivered"]
@@ -345,9 +347,9 @@ async def test_a_reply_that_cannot_be_written_is_undelivered(codec, monkeypatch)
 
 @pytest.mark.parametrize("steps", range(6))
 @in_loop
-async def test_whenever_the_key_is_revoked_an_orphan_is_never_a_main_call(codec, steps):
-    sampler = Stalled(codec, "late")
-    async with served(codec, sampler) as episode:
+async def test_whenever_the_key_is_revoked_an_orphan_is_never_a_main_call(renderer, steps):
+    sampler = Stalled(renderer, "late")
+    async with served(renderer, sampler) as episode:
         await leave_a_call(episode, CHAT, sampler)
         if steps:
             sampler.released.set()
@@ -361,9 +363,9 @@ async def test_whenever_the_key_is_revoked_an_orphan_is_never_a_main_call(codec,
 
 
 @in_loop
-async def test_an_episode_has_only_so_many_requests_in_flight_orphans_included(codec):
-    sampler = Stalled(codec, "late")
-    async with served(codec, sampler, max_turns=99) as episode:
+async def test_an_episode_has_only_so_many_requests_in_flight_orphans_included(renderer):
+    sampler = Stalled(renderer, "late")
+    async with served(renderer, sampler, max_turns=99) as episode:
         await leave_a_call(episode, CHAT, sampler)
         waiting = asyncio.gather(*(CHAT.ask(episode, HELLO) for _ in range(MAX_IN_FLIGHT - 1)))
         for _ in range(MAX_IN_FLIGHT - 1):
@@ -371,7 +373,7 @@ async def test_an_episode_has_only_so_many_requests_in_flight_orphans_included(c
         with pytest.raises(anthropic.RateLimitError, match=str(MAX_IN_FLIGHT)) as raised:
             await MESSAGES.ask(episode, HELLO)
         assert raised.value.response.headers["Retry-After"] == "1"
-        other = episode.proxy.open(Recorder(codec, Speaker(codec, "hi"), Sampling(), 0))
+        other = episode.proxy.open(Recorder(renderer, Speaker(renderer, "hi"), SamplingConfig(), 0))
         async with connect(other) as ask:
             assert (await ask(ChatRequest((Message("user", "Hi"),)))).content == "hi"
         sampler.released.set()
@@ -380,10 +382,12 @@ async def test_an_episode_has_only_so_many_requests_in_flight_orphans_included(c
 
 
 @in_loop
-async def test_the_control_routes_need_the_token_or_else_a_local_program(codec):
+async def test_the_control_routes_need_the_token_or_else_a_local_program(renderer):
     async def status(token, headers):
         proxy = Proxy()
-        routes = control_routes(proxy, lambda n: Recorder(codec, None, Sampling(), n), None, token)
+        routes = control_routes(
+            proxy, lambda n: Recorder(renderer, None, SamplingConfig(), n), None, token
+        )
         async with proxy.listening(routes=routes), aiohttp.ClientSession(proxy.url) as http:
             return (await http.post("/episodes", headers=headers)).status
 
@@ -396,9 +400,9 @@ async def test_the_control_routes_need_the_token_or_else_a_local_program(codec):
 
 
 @in_loop
-async def test_our_client_passes_on_a_requests_limits(codec):
+async def test_our_client_passes_on_a_requests_limits(renderer):
     async with (
-        served(codec, Speaker(codec, "one two")) as episode,
+        served(renderer, Speaker(renderer, "one two")) as episode,
         connect(episode.endpoint) as ask,
     ):
         asked = (Message("user", "Count."),)
@@ -447,8 +451,8 @@ def test_the_official_sdks_carry_on_one_conversation_through_serve(tiny_folder, 
 
 
 @in_loop
-async def test_a_wrong_base_url_is_told_what_each_sdk_takes(codec):
-    async with served(codec, Speaker(codec, "Hi")) as episode:
+async def test_a_wrong_base_url_is_told_what_each_sdk_takes(renderer):
+    async with served(renderer, Speaker(renderer, "Hi")) as episode:
         url, asked = episode.endpoint.base_url, {"model": "m", "messages": HELLO, "max_tokens": 9}
         for wrong in url, f"{episode.proxy.url}/v1":
             with pytest.raises(openai.NotFoundError, match=r"chat/completions.*with /v1 added"):

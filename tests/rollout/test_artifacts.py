@@ -4,9 +4,9 @@ from support import Speaker, tool_call
 from whiffletree.harness_space.sandbox import Limits
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy.errors import InfrastructureError
-from whiffletree.rollout.artifacts import Artifact, Keeping
+from whiffletree.rollout.artifacts import Artifact, ArtifactConfig
 from whiffletree.rollout.cluster.wire import pack_episode, unpack_episode
-from whiffletree.rollout.running import Job, Rollouts, Runner
+from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
 from whiffletree.rollout.sandboxes import embedded
 from whiffletree.rollout.shards import read_outline, read_shard, write_shard
 from whiffletree.rollout.task import Step, Task, Verdict
@@ -20,10 +20,10 @@ async def leave_a_key(sandbox, last_message):
 TASK = Task("t", "Work.", leave_a_key, {"same": b"1", "edited": b"1", "old/gone": b"1"})
 
 
-def run(codec, *commands, task=TASK, **settings):
+def run(renderer, *commands, task=TASK, **settings):
     lines = [line for each in commands for line in (tool_call("execute_bash", command=each), "Ok")]
     job = Job(task, STANDARD.harness("00000"), 0)
-    return Runner(codec, Rollouts(**settings)).sample([job], Speaker(codec, *lines))[0]
+    return Runner(renderer, RolloutConfig(**settings)).sample([job], Speaker(renderer, *lines))[0]
 
 
 @pytest.fixture(
@@ -40,9 +40,9 @@ def anywhere(request):
     return {"sandbox": "docker", "limits": Limits(docker_image=image)}
 
 
-def test_only_what_the_agent_changed_is_kept_and_no_link_is_followed(codec, anywhere):
+def test_only_what_the_agent_changed_is_kept_and_no_link_is_followed(renderer, anywhere):
     work = "printf 2 > edited; printf 1 > same; rm old/gone; mkdir d; printf é > 'd/é <b>'"
-    episode = run(codec, f"{work}; ln -s /etc out; echo 1 > /tmp/outside", **anywhere)
+    episode = run(renderer, f"{work}; ln -s /etc out; echo 1 > /tmp/outside", **anywhere)
     assert episode.reward == 1
     assert episode.files == (
         Artifact("edited", 1, b"2"),
@@ -53,16 +53,16 @@ def test_only_what_the_agent_changed_is_kept_and_no_link_is_followed(codec, anyw
 
 
 @pytest.mark.slow
-def test_odd_and_endless_files_cost_no_grade_and_no_false_deletion(codec, tmp_path):
+def test_odd_and_endless_files_cost_no_grade_and_no_false_deletion(renderer, tmp_path):
     odd = r"printf 1 > $'a\xff'; mkfifo b; chmod 0 edited; truncate -s 200M huge"
-    episode = run(codec, odd, sandbox="bubblewrap")
+    episode = run(renderer, odd, sandbox="bubblewrap")
     assert (episode.reward, episode.files) == (1, (Artifact(r"a\xff", 1, b"1"),))
     write_shard(tmp_path / "s", [episode])
 
 
-def test_an_earlier_steps_verifier_is_not_taken_for_the_agent(codec):
+def test_an_earlier_steps_verifier_is_not_taken_for_the_agent(renderer):
     task = Task("t", "", leave_a_key, steps=(Step(prompt="Go.", verifier=leave_a_key),) * 2)
-    episode = run(codec, "touch one", "touch two", task=task)
+    episode = run(renderer, "touch one", "touch two", task=task)
     assert [each.path for each in episode.files] == ["one", "two"]
 
 
@@ -74,24 +74,24 @@ def test_an_earlier_steps_verifier_is_not_taken_for_the_agent(codec):
         (0, 4, [], 0),
     ],
 )
-def test_files_are_bounded_in_count_and_bytes(codec, files, room, kept, left_out):
+def test_files_are_bounded_in_count_and_bytes(renderer, files, room, kept, left_out):
     work = "mkdir a; printf 9 > a/deep; printf 123 > x; printf 12 > y; printf 1 > z"
-    episode = run(codec, work, keeping=Keeping(keep_files=files, keep_file_bytes=room))
+    episode = run(renderer, work, keeping=ArtifactConfig(keep_files=files, keep_file_bytes=room))
     assert ([each.data for each in episode.files], episode.files_left_out) == (kept, left_out)
     assert [each.size for each in episode.files] == [3, 2, 1, 1][: len(kept)]
 
 
-def test_a_workspace_that_cannot_be_listed_is_still_graded(codec, monkeypatch):
+def test_a_workspace_that_cannot_be_listed_is_still_graded(renderer, monkeypatch):
     async def broken(self, visit):
         raise InfrastructureError("no")
 
     monkeypatch.setattr(embedded.Embedded, "list_workspace", broken)
-    episode = run(codec, "touch new")
+    episode = run(renderer, "touch new")
     assert (episode.reward, episode.files) == (1, ())
 
 
-def test_files_cross_the_wire_and_a_shard_but_a_trainer_never_reads_them(codec, tmp_path):
-    episodes = run(codec, "true"), run(codec, "echo hi > new; rm same")
+def test_files_cross_the_wire_and_a_shard_but_a_trainer_never_reads_them(renderer, tmp_path):
+    episodes = run(renderer, "true"), run(renderer, "echo hi > new; rm same")
     assert unpack_episode(pack_episode(episodes[1])) == episodes[1]
     write_shard(shard := tmp_path / "s", episodes)
     for read in read_shard(shard), read_shard(shard, prompts=False, files=True):

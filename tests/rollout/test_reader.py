@@ -7,10 +7,10 @@ import pytest
 from support import call, episode, random_episodes
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.atif import export_trajectories
 from whiffletree.rollout.reader import Filters, read_sequences, read_trees
-from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import write_shard
+from whiffletree.rollout.store.atif import export_trajectories
+from whiffletree.rollout.store.run_folder import RunFolder
 
 
 def stored(tmp_path, *episodes):

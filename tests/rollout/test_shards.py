@@ -15,9 +15,9 @@ from whiffletree.proxy.chat import Message, Tool
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.sampler import Span
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.run_folder import RunFolder
+from whiffletree.rollout.filesystem import names_in, whole_folder
 from whiffletree.rollout.shards import read_shard, write_shard
-from whiffletree.rollout.storage import names_in, whole_folder
+from whiffletree.rollout.store.run_folder import RunFolder
 
 
 def dialogues(count, turns, preamble):

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 from support import SMALL, random_episodes, whiffletree
 
-from whiffletree.engine import trainer
-from whiffletree.engine.architecture import Architecture
-from whiffletree.engine.attention import tree_attention
-from whiffletree.engine.experts import mix_spread
-from whiffletree.engine.losses import sft_loss
-from whiffletree.engine.mesh import make_mesh
-from whiffletree.engine.settings import Objective
-from whiffletree.engine.weights import abstract_decoder
+from whiffletree.engine.config import ObjectiveConfig
+from whiffletree.engine.kernels.tree_attention import tree_attention
+from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.hf_io import abstract_decoder
+from whiffletree.engine.model.moe import mix_spread
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.trainer import step as train_step
+from whiffletree.engine.trainer.losses import sft_loss
 from whiffletree.rollout.tree import calls_of
 from whiffletree.tools import bench
 from whiffletree.tools.benchmarks import attention, experts, gpu, train_pass, tree_vs_sequences
@@ -123,11 +123,11 @@ def test_our_side_of_each_gpu_row_lowers_for_cuda_at_full_size(monkeypatch):
     total = abstract_decoder(a, ONE)
     model = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), total)
     blank = np.zeros(batch.target.shape, np.float32)
-    monkeypatch.setattr("whiffletree.engine.logprobs.attention_path", lambda *_: "hopper")
+    monkeypatch.setattr("whiffletree.engine.trainer.forward.attention_path", lambda *_: "hopper")
     for remat in True, False:
-        how = trainer.Pass(sft_loss, Objective(), 1.0, ONE, remat)
+        how = train_step.Pass(sft_loss, ObjectiveConfig(), 1.0, ONE, remat)
         arguments = total, model, None, batch, blank, blank, True, 1.0, how
-        assert mosaic_kernels(trainer.accumulate, *arguments) == 3
+        assert mosaic_kernels(train_step.accumulate, *arguments) == 3
 
     q, k = (jax.ShapeDtypeStruct((*blank.shape, n, 128), jnp.bfloat16) for n in (16, 8))
     attend = functools.partial(tree_attention, mesh=ONE, path="hopper")

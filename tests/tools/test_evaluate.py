@@ -17,13 +17,13 @@ from judges import judge
 from runs import smoke
 from support import COMMAND, read_lines
 
-from whiffletree.engine.export import loadable
+from whiffletree.engine.runtime.export import loadable
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.atif import to_trajectory
-from whiffletree.rollout.background import open_background
-from whiffletree.rollout.behaviours import BEHAVIOURS
+from whiffletree.rollout.eval.behaviours import BEHAVIOURS
+from whiffletree.rollout.execution.event_loop import open_background
 from whiffletree.rollout.reader import read_sequences
 from whiffletree.rollout.shards import read_shard
+from whiffletree.rollout.store.atif import to_trajectory
 from whiffletree.tools import evaluate, report
 
 SHARD = "shards/eval-base-000000.zarr"

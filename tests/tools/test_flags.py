@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.run_folder import RunFolder, flattened
+from whiffletree.rollout.store.run_folder import RunFolder, flattened
 from whiffletree.tools.cli import VERBS
 from whiffletree.tools.flags import parse, presets
 
@@ -28,7 +28,7 @@ def test_every_preset_parses_and_later_flags_win(preset, monkeypatch):
 
 def test_flags_may_be_typed_in_the_usual_ways():
     typed = ["--steps", "3", "--run-dir", "my runs/é", "--noremat", "--temperature=.5"]
-    assert parse(Training, typed) == parse(Training, CLEAN) != Training()
+    assert parse(TrainConfig, typed) == parse(TrainConfig, CLEAN) != TrainConfig()
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_flags_may_be_typed_in_the_usual_ways():
 def test_a_flag_file_as_people_save_it(tmp_path, text):
     (tmp_path / "other.flags").write_text("\n".join([*CLEAN, "--steps=8"]), encoding="utf-8")
     (path := tmp_path / "my é.flags").write_bytes(text.encode())
-    assert parse(Training, [f"--config={path}"]) == parse(Training, CLEAN)
+    assert parse(TrainConfig, [f"--config={path}"]) == parse(TrainConfig, CLEAN)
 
 
 @pytest.mark.parametrize(
@@ -64,10 +64,10 @@ def test_a_flag_file_as_people_save_it(tmp_path, text):
 )
 def test_a_bad_flag_names_its_cause_and_its_place(tmp_path, flag, message):
     with pytest.raises(InputError, match=message):
-        parse(Training, [flag])
+        parse(TrainConfig, [flag])
     (tmp_path / "my.flags").write_text(f"--seed=1\n\n{flag}\n")
     with pytest.raises(InputError, match=rf"my\.flags:3: .*{message}"):
-        parse(Training, [f"--config={tmp_path / 'my.flags'}"])
+        parse(TrainConfig, [f"--config={tmp_path / 'my.flags'}"])
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_a_bad_flag_names_its_cause_and_its_place(tmp_path, flag, message):
 def test_an_ambiguous_flag_file_is_refused(tmp_path, data, message):
     (tmp_path / "my.flags").write_bytes(data)
     with pytest.raises(InputError, match=message):
-        parse(Training, [f"--config={tmp_path / 'my.flags'}"])
+        parse(TrainConfig, [f"--config={tmp_path / 'my.flags'}"])
 
 
 def stored(folder, settings):
@@ -108,25 +108,27 @@ def test_any_value_comes_back_from_a_runs_flag_file(tmp_path):
     names, rng = ("space", "tasks", "model", "harnesses", "run_dir"), random.Random(0)
     for _ in range(60):
         flags = [f"--{name}={''.join(rng.choices(pieces, k=rng.randrange(7)))}" for name in names]
-        given = parse(Training, flags)
+        given = parse(TrainConfig, flags)
         alone = shutil.copy(stored(tmp_path / "run", given), tmp_path)
-        assert parse(Training, [f"--config={alone}"]) == given
+        assert parse(TrainConfig, [f"--config={alone}"]) == given
 
 
 def test_a_quoted_value_keeps_its_hash_and_its_flags(tmp_path):
     (tmp_path / "f").write_text("--run_dir='run #2' # new\n--sglang_arguments=\"--tp 2 --x\"")
-    found = flattened(parse(Training, [f"--config={tmp_path / 'f'}"]))
+    found = flattened(parse(TrainConfig, [f"--config={tmp_path / 'f'}"]))
     assert (found["run_dir"], found["sglang_arguments"]) == ("run #2", "--tp 2 --x")
 
 
 def test_the_flag_file_of_a_copied_run_names_the_copy_unless_it_was_edited(tmp_path):
-    given = parse(Training, [f"--run_dir={tmp_path}/first #1", "--sglang_arguments=--tp 2 --x #"])
-    assert parse(Training, [f"--config={stored(tmp_path / 'first #1', given)}"]) == given
+    given = parse(
+        TrainConfig, [f"--run_dir={tmp_path}/first #1", "--sglang_arguments=--tp 2 --x #"]
+    )
+    assert parse(TrainConfig, [f"--config={stored(tmp_path / 'first #1', given)}"]) == given
     path = shutil.copytree(tmp_path / "first #1", tmp_path / "copy") / "config.flags"
     unquoted = "".join(f"--{name}={value}\n" for name, value in flattened(given).items())
     for text in path.read_text(), unquoted:
         path.write_text(text)
-        found = flattened(parse(Training, [f"--config={path}"]))
+        found = flattened(parse(TrainConfig, [f"--config={path}"]))
         assert found == flattened(given) | {"run_dir": str(tmp_path / "copy")}
     path.write_text(unquoted.replace("first #1", "third"))
-    assert parse(Training, [f"--config={path}"]).run_dir == f"{tmp_path}/third"
+    assert parse(TrainConfig, [f"--config={path}"]).run_dir == f"{tmp_path}/third"

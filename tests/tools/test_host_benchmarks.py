@@ -3,8 +3,8 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from whiffletree.proxy.codec import Codec
 from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.rollout.shards import read_shard
 from whiffletree.tools.benchmarks import scaling, shard_bytes
 from whiffletree.tools.benchmarks.conversations import Shape, played, scripts
@@ -14,8 +14,8 @@ SMALL = Shape(preamble=1500, episodes=2, turns=2, observed=100, sampled=120)
 
 
 @pytest.mark.parametrize("rewrites", [False, True])
-def test_a_played_conversation_has_its_sizes_and_forks_only_if_rewritten(codec, rewrites):
-    first, second = played(codec, scripts(codec, SMALL._replace(rewrites_history=rewrites)))
+def test_a_played_conversation_has_its_sizes_and_forks_only_if_rewritten(renderer, rewrites):
+    first, second = played(renderer, scripts(renderer, SMALL._replace(rewrites_history=rewrites)))
     opening, later = first.calls
     assert len(opening.prompt_ids) == pytest.approx(1600, abs=20)
     assert len(opening.sampled_ids) == pytest.approx(120, abs=8)
@@ -40,11 +40,11 @@ def test_shard_bytes_counts_only_a_shard_that_reads_back_equal(tiny_folder, monk
 @pytest.mark.slow
 def test_no_stage_takes_more_memory_than_its_input_grows(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(scaling, "_seconds", lambda work: 0)
-    codec, shape = Codec.load(tiny_folder), SMALL._replace(turns=4)
-    scaling.costs(codec, shape, tmp_path / "shard")  # first uses import and compile
-    usual = scaling.costs(codec, shape, tmp_path / "shard")
+    renderer, shape = Renderer.load(tiny_folder), SMALL._replace(turns=4)
+    scaling.costs(renderer, shape, tmp_path / "shard")  # first uses import and compile
+    usual = scaling.costs(renderer, shape, tmp_path / "shard")
     for axis, larger in scaling.enlarged(shape).items():
-        for name, cost in scaling.costs(codec, larger, tmp_path / "shard").items():
+        for name, cost in scaling.costs(renderer, larger, tmp_path / "shard").items():
             memory, size = cost.memory / usual[name].memory, cost.input / usual[name].input
             assert memory < 1.5 * size, (axis, name)
 

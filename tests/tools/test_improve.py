@@ -15,14 +15,14 @@ import pytest
 from support import whiffletree
 from units import FAULT, SAMPLE, faulty_unit, models, task_line
 
-from whiffletree.engine import improving
+from whiffletree.engine.jobs import improve as improve_job
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.harness_space.units.material import Material
 from whiffletree.rollout.improve import workshop
 from whiffletree.rollout.improve.workshop import Workshop
-from whiffletree.rollout.judge import Judging
-from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import read_shard
+from whiffletree.rollout.store.run_folder import RunFolder
+from whiffletree.rollout.verifiers.judge import JudgeConfig
 from whiffletree.tools.improve import main
 
 SMALL = "--seen_tasks=3", "--gate_tasks=9", "--regression_repeats=1", "--rounds=1", "--candidates=2"
@@ -308,12 +308,12 @@ def test_a_unit_without_digests_goes_by_ids_once_and_by_content_from_then_on(
     improve, old, model, monkeypatch
 ):
     stored, said = Workshop.read(Path("unit")), []
-    binding, conditions = stored.ledger.trials[0].binding, improving.conditions
+    binding, conditions = stored.ledger.trials[0].binding, improve_job.conditions
     flags = stored.run(stored.ledger.attempts[0].run).settings()
-    same = [f"--{name}={flags[name]}" for name in improving._ALWAYS_HASHED]
+    same = [f"--{name}={flags[name]}" for name in improve_job._ALWAYS_HASHED]
     # The endpoint has another port than it had then.
     monkeypatch.setattr(
-        improving, "conditions", lambda *a: conditions(*a) | {"model": binding.model}
+        improve_job, "conditions", lambda *a: conditions(*a) | {"model": binding.model}
     )
     monkeypatch.setattr(workshop.log, "warning", lambda text, *more: said.append(text))
     assert len(improve(*old, "--step=diagnose")["episodes"]) == 3
@@ -367,7 +367,7 @@ def test_a_parquet_files_rows_and_its_graders_code_are_part_of_the_evidence(unit
         found = []
         for options in "", f":grader={tmp_path}/mark.py:mark":
             shop.named_tasks = f"{tmp_path}/t.parquet{options}"
-            found.append(dataclasses.replace(shop, _loaded={}).tasks_digest(Judging()))
+            found.append(dataclasses.replace(shop, _loaded={}).tasks_digest(JudgeConfig()))
         return found
 
     shop = Workshop.read(unit)

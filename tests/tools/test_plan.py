@@ -1,4 +1,4 @@
-"""What needs no accelerator's compiler. The rest is in engine/test_tpu.py and test_cuda.py."""
+"""What needs no accelerator's compiler. The rest is in engine/accelerators."""
 
 import dataclasses
 import math
@@ -7,11 +7,12 @@ import sys
 import pytest
 from support import SMALL
 
-from whiffletree.engine.learning import check_packs
-from whiffletree.engine.mesh import check_divides, make_mesh
-from whiffletree.engine.model import weight_table
-from whiffletree.engine.planning import model_flops
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.plan import model_flops
+from whiffletree.engine.model.decoder import weight_table
+from whiffletree.engine.model.hf_io import check_divides
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.trainer.algorithms import check_packs
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy.errors import InputError
@@ -32,7 +33,7 @@ from whiffletree.tools.flags import parse
 def test_a_preset_ships_its_models_sizes_and_suits_4_or_8_devices(
     preset, parameters, context, episodes
 ):
-    settings = parse(Training, [f"--config={preset}"])
+    settings = parse(TrainConfig, [f"--config={preset}"])
     architecture = plan.architecture_of(settings.policy.model)
     assert sum(math.prod(w.shape) for w in weight_table(architecture).values()) == parameters
     assert settings.rollouts.sampling.max_context == context <= architecture.max_positions

@@ -5,14 +5,14 @@ import json
 import pytest
 from support import Silent
 
-from whiffletree.engine import studying
-from whiffletree.engine.preparing import checked_tasks, harnesses_of
-from whiffletree.engine.study_plan import Studying, plan_seed
-from whiffletree.engine.studying import run_study
+from whiffletree.engine.jobs import study as study_job
+from whiffletree.engine.jobs.study import run_study
+from whiffletree.engine.jobs.study_plan import StudyConfig, plan_seed
+from whiffletree.engine.runtime.preflight import checked_tasks, harnesses_of
 from whiffletree.proxy.errors import InputError, Stopped
-from whiffletree.rollout.assignment import training_jobs
-from whiffletree.rollout.reports import StoredEvaluation
-from whiffletree.rollout.run_folder import RunFolder, flattened
+from whiffletree.rollout.eval.reports import StoredEvaluation
+from whiffletree.rollout.execution.assignment import training_jobs
+from whiffletree.rollout.store.run_folder import RunFolder, flattened
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.rollout.tasks.entries import hash_to_unit
 from whiffletree.tools.flags import parse
@@ -25,7 +25,7 @@ from whiffletree.tools.study import main
 def test_the_arms_share_a_start_and_their_tasks_and_differ_only_in_harnesses(
     preset, shown, outside
 ):
-    plan = plan_seed(parse(Studying, [f"--config={preset}"]), 2)
+    plan = plan_seed(parse(StudyConfig, [f"--config={preset}"]), 2)
     parts = {part.name.removeprefix("seed-2/"): part.settings for part in plan.parts}
     start, arms = parts["warm_start"], (parts["single"], parts["multi"])
     assert (start.harnesses, start.steps, start.seed) == (shown, 0, 2)
@@ -62,7 +62,7 @@ def test_a_study_that_cannot_be_fair_or_finish_is_refused_before_it_starts(
     monkeypatch.setenv("WHIFFLETREE_CLIS", str(tmp_path))
     flags = "--config=smoke", f"--run_dir={tmp_path}/study", "--outside_harnesses=", flag
     with pytest.raises(InputError, match=cause):
-        run_study(parse(Studying, flags), Silent())
+        run_study(parse(StudyConfig, flags), Silent())
     assert not (tmp_path / "study").exists()
 
 
@@ -83,9 +83,9 @@ def go_on(tmp_path, monkeypatch):
             held_out.extend(task.id for task in checked_tasks(part.settings, []).held_out)
             meanwhile()
 
-        monkeypatch.setattr(studying, "_run", one_part)
+        monkeypatch.setattr(study_job, "_run", one_part)
         with pytest.raises(Stopped):
-            run_study(parse(Studying, flags), Silent())
+            run_study(parse(StudyConfig, flags), Silent())
         return held_out
 
     return run
@@ -109,7 +109,7 @@ def test_tasks_edited_under_their_ids_stop_a_study_and_refuse_its_resume(go_on, 
 def test_a_study_without_a_digest_goes_by_ids_once_and_keeps_its_split(
     go_on, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(studying.log, "warning", (said := []).append)
+    monkeypatch.setattr(study_job.log, "warning", (said := []).append)
     (folder := tmp_path / "study").mkdir()
     (folder / "run.json").write_text('{"format_version": 1, "verb": "study", "settings": {}}')
     by_id = [f"t{n}" for n in range(60) if hash_to_unit(f"t{n}") < 0.1]
@@ -126,7 +126,9 @@ def test_a_study_without_a_digest_goes_by_ids_once_and_keeps_its_split(
 
 # An untrained model passes about half of these, so no two figures need agree.
 TASKS = """
-from whiffletree.rollout.task import Task, TaskSet, Verdict
+from whiffletree.rollout.task import Task
+from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.task import Verdict
 
 async def is_odd(sandbox, last_message):
     return Verdict(len(last_message) % 2)
@@ -160,13 +162,13 @@ def test_a_stopped_study_reports_its_finished_seed_and_resumes_without_redoing_i
     flags += "--harnesses=10000,00200", "--eval_harnesses=00100,20000", "--max_reply_tokens=8"
     flags += "--warm_start_steps=1", "--demonstrations_per_step=1", "--temperature=1.5"
     with pytest.raises(Stopped):
-        run_study(parse(Studying, flags), StopsInTheSecondSeed())
+        run_study(parse(StudyConfig, flags), StopsInTheSecondSeed())
     main([*flags, "--so_far"])
     assert capsys.readouterr().out.startswith("Partial study: 1 of 2 seeds finished")
     assert "Partial study" in (folder / "study.svg").read_text()
     finished = written(folder / "seed-0") | written(folder / "seed-1/warm_start")
     with pytest.raises(InputError, match=r"holds a study with --steps=2 \(now 3\)"):
-        run_study(parse(Studying, [*flags, "--steps=3"]), Silent())
+        run_study(parse(StudyConfig, [*flags, "--steps=3"]), Silent())
 
     main([*flags, "--concurrency=64", "--json"])
     study = json.loads(capsys.readouterr().out)

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from whiffletree.rollout.judge import Judging
-from whiffletree.rollout.tasks.checking import Checking, choose_entries
+from whiffletree.rollout.execution.check_tasks import CheckConfig, choose_entries
+from whiffletree.rollout.verifiers.judge import JudgeConfig
 from whiffletree.tools import flags, tasks
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 MODULE = """
-from whiffletree.rollout.task import Task, TaskSet, Verdict
+from whiffletree.rollout.task import Task
+from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.task import Verdict
 
 async def says_hi(sandbox, message):
     return Verdict(float(message == "hi"))
@@ -120,7 +122,9 @@ def test_a_large_set_is_sampled_and_says_so(check):
     lines[170]["prompt"] = ""
     assert "10 of 300 tasks checked" in (printed := check(lines, "--sample=10"))
     assert "t.jsonl:171: prompt is empty" in printed
-    first, second = (choose_entries("t.jsonl", Judging(), Checking(sample=10))[0] for _ in "12")
+    first, second = (
+        choose_entries("t.jsonl", JudgeConfig(), CheckConfig(sample=10))[0] for _ in "12"
+    )
     places = [[getattr(entry, "place", "") for entry in each] for each in (first, second)]
     assert places[0] == places[1] and int(first[-1].task.id) > 200
 

@@ -54,20 +54,20 @@ def test_the_drawn_tree_holds_each_distinct_token_once_and_spells_every_call(see
         assert [shown["tree"][s.parent] for s in own[1:]] == own[:-1]
 
 
-def test_tokens_that_share_a_character_are_shown_together(codec):
-    tokenizer, text = codec.tokenizer.backend_tokenizer, " a 🐎 é<b>\n"
+def test_tokens_that_share_a_character_are_shown_together(renderer):
+    tokenizer, text = renderer.tokenizer.backend_tokenizer, " a 🐎 é<b>\n"
     ids = tokenizer.encode(text, add_special_tokens=False).ids
     shown = list(pieces(tokenizer, ids[:1], ids))
     assert "".join(piece for piece, _ in shown) == text
     assert sum(count for _, count in shown) == len(ids) > len(shown)
 
 
-def test_an_endpoints_calls_are_drawn_by_what_they_follow(codec):
+def test_an_endpoints_calls_are_drawn_by_what_they_follow(renderer):
     def relayed(prompt, follows):
         return Call([0] * prompt, [0] * 2, [0.0] * 2, (Span(RELAYED, 2),), follows=follows)
 
     shard = shard_of([episode(1.0, relayed(5, None), relayed(10, 0), relayed(4, None))])
-    shown = detail(shard, 0, codec.tokenizer.backend_tokenizer, None)
+    shown = detail(shard, 0, renderer.tokenizer.backend_tokenizer, None)
     drawn = [(each.parent, each.tokens) for each in shown["tree"]]
     assert drawn == [(None, 5), (0, 2), (1, 3), (2, 2), (None, 4), (4, 2)]
     assert not any("pieces" in each for each in shown["calls"])

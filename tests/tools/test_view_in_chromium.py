@@ -9,8 +9,8 @@ from support import Speaker, tool_call
 from viewed_runs import add_step, graded_by_tools, new_run, viewing
 
 from whiffletree.harness_space.space import STANDARD
-from whiffletree.rollout.run_folder import RunFolder
-from whiffletree.rollout.running import Job, Rollouts, Runner
+from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
+from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.task import Task, Verdict
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,7 @@ PNG = base64.b64decode(
 
 
 @pytest.fixture(scope="module")
-def played(codec):
+def played(renderer):
     """A real episode, long enough to be compacted, with markup wherever it can have any."""
 
     class Painter:
@@ -41,7 +41,9 @@ def played(codec):
 
     lines = [tool_call("execute_bash", command=f'echo "{MARKUP}" {at}') for at in range(5)]
     job = Job(Task(MARKUP, MARKUP, verifier), Painter(), 0)
-    return Runner(codec, Rollouts()).sample([job], Speaker(codec, *lines, "Summary.", MARKUP))[0]
+    return Runner(renderer, RolloutConfig()).sample(
+        [job], Speaker(renderer, *lines, "Summary.", MARKUP)
+    )[0]
 
 
 @pytest.fixture(scope="module")

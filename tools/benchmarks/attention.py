@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from whiffletree.engine.attention import attention_path, tree_attention
-from whiffletree.engine.mesh import make_mesh
+from whiffletree.engine.kernels.tree_attention import attention_path, tree_attention
+from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.tools.benchmarks import gpu
 from whiffletree.tools.benchmarks.apart import Failure, apart, attempt
 from whiffletree.tools.benchmarks.environments import python_with

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from whiffletree.proxy.chat import ChatRequest, Message, Tool, ToolCall
-from whiffletree.proxy.codec import Codec
-from whiffletree.proxy.openai_chat import OpenAIChat, request_to_json
-from whiffletree.proxy.recorder import Recorder, Sampling
+from whiffletree.proxy.dialects.openai_chat import OpenAIChat, request_to_json
+from whiffletree.proxy.recorder import Recorder, SamplingConfig
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.proxy.sampler import Sample, SampleRequest, Span
 from whiffletree.rollout.episode import Episode
 from whiffletree.tools.benchmarks import workloads
@@ -22,7 +22,7 @@ from whiffletree.tools.benchmarks import workloads
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 """Only its tokenizer is used."""
 _TOKENS_A_TOOL = 1024
-_ROOMY = Sampling(max_turns=2**16, max_reply_tokens=2**16, max_context=2**24)
+_ROOMY = SamplingConfig(max_turns=2**16, max_reply_tokens=2**16, max_context=2**24)
 
 
 class Shape(NamedTuple):
@@ -54,12 +54,12 @@ class Turn(NamedTuple):
     sample: Sample
 
 
-def scripts(codec: Codec, shape: Shape) -> list[list[Turn]]:
+def scripts(renderer: Renderer, shape: Shape) -> list[list[Turn]]:
     """The turns of each episode of one group. Episodes share the preamble and no other text."""
-    source, rng = _library_ids(codec, shape.seed), np.random.default_rng(shape.seed)
+    source, rng = _library_ids(renderer, shape.seed), np.random.default_rng(shape.seed)
 
     def text(tokens: int) -> str:
-        return "Text: " + codec.text([*itertools.islice(source, max(0, tokens - 2))]).strip()
+        return "Text: " + renderer.text([*itertools.islice(source, max(0, tokens - 2))]).strip()
 
     def tool(number: int) -> Tool:
         fields = {name: {"type": "string", "description": text(32)} for name in "abcd"}
@@ -67,17 +67,19 @@ def scripts(codec: Codec, shape: Shape) -> list[list[Turn]]:
         return Tool(f"tool{number}", text(_TOKENS_A_TOOL // 4), schema)
 
     tools = tuple(map(tool, range(shape.preamble // _TOKENS_A_TOOL or 1)))
-    system = Message("system", text(shape.preamble - len(codec.prompt([Message("system")], tools))))
-    around_observation = len(codec.continuation(codec.end_of_turn, [Message("tool")]))
+    system = Message(
+        "system", text(shape.preamble - len(renderer.prompt([Message("system")], tools)))
+    )
+    around_observation = len(renderer.continuation(renderer.end_of_turn, [Message("tool")]))
 
     def script() -> Iterator[Turn]:
         history, observed = [system], shape.observed - around_observation
         history.append(Message("user", text(observed)))
         for number in range(shape.turns):
             call = ToolCall("tool0", {"a": f"part{number}.py"}, f"call{number}n0")
-            around_reply = len(codec.reply_ids(Message("assistant", "", tool_calls=(call,)))) + 1
+            around_reply = len(renderer.reply_ids(Message("assistant", "", tool_calls=(call,)))) + 1
             reply = Message("assistant", text(shape.sampled - around_reply).strip(), "", (call,))
-            ids = codec.reply_ids(reply)
+            ids = renderer.reply_ids(reply)
             # Every bit of a float32's fraction is random, so these compress as badly as real ones.
             logprobs = (-rng.lognormal(-3, 2, len(ids))).astype(np.float32).tolist()
             sample = Sample(ids, logprobs, (Span(0, len(ids)),))
@@ -90,11 +92,11 @@ def scripts(codec: Codec, shape: Shape) -> list[list[Turn]]:
     return [list(script()) for _ in range(shape.episodes)]
 
 
-def _library_ids(codec: Codec, seed: int) -> Iterator[int]:
+def _library_ids(renderer: Renderer, seed: int) -> Iterator[int]:
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     for path in itertools.cycle(random.Random(seed).sample(paths, len(paths))):
         text = path.read_text("ascii", "ignore")
-        yield from codec.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+        yield from renderer.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
 
 
 class _Replay:
@@ -105,10 +107,10 @@ class _Replay:
         return next(self._turns).sample
 
 
-def played(codec: Codec, group: Sequence[Sequence[Turn]]) -> list[Episode]:
+def played(renderer: Renderer, group: Sequence[Sequence[Turn]]) -> list[Episode]:
     """What the proxy records when it is handed these requests' bodies."""
 
-    recorders = [Recorder(codec, _Replay(script), _ROOMY, seed=0) for script in group]
+    recorders = [Recorder(renderer, _Replay(script), _ROOMY, seed=0) for script in group]
 
     async def play() -> None:  # some Pythons spend seconds on the `repr` of what `run` returns
         for recorder, script in zip(recorders, group, strict=True):

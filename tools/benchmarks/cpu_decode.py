@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import jax
 
-from whiffletree.engine.policy import open_policy
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.runtime.policy import open_policy
 from whiffletree.proxy.sampler import Sample
 from whiffletree.tools.benchmarks.cpu_step import scripted_batch
 from whiffletree.tools.benchmarks.environments import python_with
@@ -22,7 +22,7 @@ _TOKENS = 32
 def cpu_decode(*flags: str) -> Iterator[Result]:
     """`flags` change the quickstart's. Both sides start from an empty cache."""
     jax.config.update("jax_platforms", "cpu")
-    settings = parse(Training, ["--config=quickstart", "--mesh=data=1", *flags])
+    settings = parse(TrainConfig, ["--config=quickstart", "--mesh=data=1", *flags])
     python = python_with("torch", TORCH)
     policy = open_policy(settings.policy, settings.rollouts.sampling)
     model = policy.load(policy.dtype)

@@ -8,17 +8,18 @@ import jax
 import numpy as np
 from msgspec.structs import replace
 
-from whiffletree.engine import learning, trainer
-from whiffletree.engine.advantages import episode_of_row, group_advantages, trained_rows
-from whiffletree.engine.experiment import harnesses_of, tasks_of
-from whiffletree.engine.packing import pack_tree
-from whiffletree.engine.policy import OpenPolicy, open_policy
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.runtime.policy import OpenPolicy, open_policy
+from whiffletree.engine.runtime.session import harnesses_of, tasks_of
+from whiffletree.engine.trainer import algorithms
+from whiffletree.engine.trainer import step as train_step
+from whiffletree.engine.trainer.advantages import episode_of_row, group_advantages, trained_rows
+from whiffletree.engine.trainer.packing import pack_tree
 from whiffletree.harness_space.harness import Demonstrating
 from whiffletree.proxy.errors import InfrastructureError
-from whiffletree.rollout.assignment import training_jobs
-from whiffletree.rollout.metrics import batch_metrics
-from whiffletree.rollout.running import Runner
+from whiffletree.rollout.eval.batch_metrics import batch_metrics
+from whiffletree.rollout.execution.assignment import training_jobs
+from whiffletree.rollout.execution.runner import Runner
 from whiffletree.rollout.shards import Shard
 from whiffletree.rollout.tree import build_tree, calls_of
 from whiffletree.tools.benchmarks.environments import python_with
@@ -28,13 +29,13 @@ from whiffletree.tools.benchmarks.workloads import leaves
 from whiffletree.tools.flags import parse
 
 _STEPS = 2
-"""The second runs on updated weights, so its figures check the optimiser too."""
+"""The second runs on updated weights, so its metrics check the optimiser too."""
 
 
 def cpu_step(*flags: str) -> Iterator[Result]:
     """`flags` change the quickstart's."""
     jax.config.update("jax_platforms", "cpu")
-    settings = parse(Training, ["--config=quickstart", "--mesh=data=1", *flags])
+    settings = parse(TrainConfig, ["--config=quickstart", "--mesh=data=1", *flags])
     python = python_with("torch", TORCH)
     policy = open_policy(settings.policy, settings.rollouts.sampling)
     shard = _on_policy(scripted_batch(settings, policy), settings, policy)
@@ -48,17 +49,17 @@ def cpu_step(*flags: str) -> Iterator[Result]:
     ours: list[dict[str, float]] = []
     theirs: list[dict[str, float]] = []
 
-    def step(state: trainer.TrainState) -> tuple[trainer.TrainState, dict[str, float]]:
-        state, figures = learning.learn(state, shard, 1, None, settings, policy.mesh)
-        return jax.block_until_ready(state), figures
+    def step(state: train_step.TrainState) -> tuple[train_step.TrainState, dict[str, float]]:
+        state, metrics = algorithms.learn(state, shard, 1, None, settings, policy.mesh)
+        return jax.block_until_ready(state), metrics
 
-    step(trainer.fresh_state(policy.load(np.float32), policy.mesh))  # compiles
-    state = trainer.fresh_state(policy.load(np.float32), policy.mesh)
+    step(train_step.fresh_state(policy.load(np.float32), policy.mesh))  # compiles
+    state = train_step.fresh_state(policy.load(np.float32), policy.mesh)
 
     def our_step() -> None:
         nonlocal state
-        state, figures = step(state)
-        ours.append(figures)
+        state, metrics = step(state)
+        ours.append(metrics)
 
     objective, optimiser = settings.objective, settings.optimiser
     with peer(python, "torch_step") as call:
@@ -87,7 +88,7 @@ def cpu_step(*flags: str) -> Iterator[Result]:
     yield Result("cpu_step", seconds[0], seconds[1], seconds[1] / seconds[0], "s a step", setting)
 
 
-def scripted_batch(settings: Training, policy: OpenPolicy) -> Shard:
+def scripted_batch(settings: TrainConfig, policy: OpenPolicy) -> Shard:
     """The first step's episodes, really run and graded, with a script in the model's place.
 
     Each group has its own chance of playing the task's reference. Else it plays another task's.
@@ -101,16 +102,16 @@ def scripted_batch(settings: Training, policy: OpenPolicy) -> Shard:
         actions = (job.task if rng.random() < chance else rng.choice(tasks)).reference
         assert isinstance(job.harness, Demonstrating) and actions is not None
         replies.append(job.harness.demonstration(actions, "Done."))
-    episodes = Runner(policy.codec, settings.rollouts).script(jobs, replies)
+    episodes = Runner(policy.renderer, settings.rollouts).script(jobs, replies)
     return Shard(build_tree(calls_of(episodes)), tuple(episodes))
 
 
-def _on_policy(shard: Shard, settings: Training, policy: OpenPolicy) -> Shard:
+def _on_policy(shard: Shard, settings: TrainConfig, policy: OpenPolicy) -> Shard:
     """With the log-probs that the model would have sampled it at."""
     tree, found = shard.tree, np.zeros_like(shard.tree.rows.logprob)
-    batches = pack_tree(tree, np.arange(len(found)), found, learning.pack_length(settings), 1)
-    how, _ = learning.passes(settings, policy.mesh)
-    outputs = trainer.outputs(policy.load(np.float32), batches, how)
+    batches = pack_tree(tree, np.arange(len(found)), found, algorithms.pack_length(settings), 1)
+    how, _ = algorithms.passes(settings, policy.mesh)
+    outputs = train_step.outputs(policy.load(np.float32), batches, how)
     for batch, logprobs in zip(batches, outputs, strict=True):
-        np.put(found, *trainer.by_row(batch, logprobs))
+        np.put(found, *train_step.by_row(batch, logprobs))
     return replace(shard, tree=replace(tree, rows=replace(tree.rows, logprob=found)))

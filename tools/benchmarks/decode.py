@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from whiffletree.engine.mesh import make_mesh
-from whiffletree.engine.policy import keep_compilations
-from whiffletree.engine.sampler import EmbeddedSampler
-from whiffletree.engine.weights import load_decoder
+from whiffletree.engine.model.hf_io import load_decoder
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.runtime.policy import keep_compilations
+from whiffletree.engine.sampler.scheduler import EmbeddedSampler
 from whiffletree.tools.benchmarks import gpu
 from whiffletree.tools.benchmarks.apart import Failure, apart, attempt
 from whiffletree.tools.benchmarks.environments import python_with

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from whiffletree.engine.experts import grouped_path, mix_spread
-from whiffletree.engine.grouped import GroupedPath
-from whiffletree.engine.mesh import make_mesh
+from whiffletree.engine.kernels.grouped_matmul import GroupedPath
+from whiffletree.engine.model.moe import grouped_path, mix_spread
+from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.tools.benchmarks import gpu
 from whiffletree.tools.benchmarks.apart import apart
 from whiffletree.tools.benchmarks.gpu import Timing

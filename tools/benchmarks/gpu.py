@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from whiffletree.engine.attention import TILE
-from whiffletree.engine.packing import TreeBatch, pack_tree
+from whiffletree.engine.kernels.tree_attention import TILE
+from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
 from whiffletree.rollout.tree import TokenTree
 from whiffletree.tools.benchmarks.apart import Failure, apart
 from whiffletree.tools.benchmarks.result import Result

@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from whiffletree.engine.loop import train
-from whiffletree.engine.settings import Training
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.train import train
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.chat import ChatRequest, Message
 from whiffletree.proxy.client import connect
 from whiffletree.proxy.endpoint import Endpoint
 from whiffletree.proxy.errors import InfrastructureError
-from whiffletree.rollout.evaluation import Evaluation
+from whiffletree.rollout.eval.scores import Evaluation
 from whiffletree.rollout.task import Task, Verdict
 from whiffletree.tools.benchmarks.result import Result
 from whiffletree.tools.flags import parse
@@ -69,7 +69,7 @@ def _seconds_a_step(bound: int) -> tuple[float, int]:
     flags += ["--max_reply_tokens=16", "--checkpoint_every=999"]
     flags += [f"--steps={_STEPS + _BOUND}", f"--max_staleness={bound}"]
     with tempfile.TemporaryDirectory() as folder:
-        train(parse(Training, [*flags, f"--run_dir={folder}"]), steps := _Steps())
+        train(parse(TrainConfig, [*flags, f"--run_dir={folder}"]), steps := _Steps())
     if max(each["staleness_max"] for each in steps) > bound:
         raise InfrastructureError(f"overlap: a token was more than {bound} steps old")
     timed = steps[_WARM_UP:_STEPS]  # the first steps compile, and the last admit nothing

@@ -25,10 +25,10 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from whiffletree.engine.architecture import locate
-from whiffletree.proxy.codec import Codec
+from whiffletree.engine.model.architecture import locate
+from whiffletree.proxy.dialects.openai_chat import message_from_json, message_to_json
 from whiffletree.proxy.errors import InfrastructureError
-from whiffletree.proxy.openai_chat import message_from_json, message_to_json
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.tools.benchmarks.conversations import MODEL, SHAPES, Shape, Turn, scripts
 from whiffletree.tools.benchmarks.environments import python_with
 from whiffletree.tools.benchmarks.result import Result
@@ -170,24 +170,24 @@ def _proxies(model: Path) -> Iterator[tuple[_Upstream, _Ours, _OpenEnv]]:
         )
 
 
-def _prompts(codec: Codec, script: Sequence[Turn]) -> list[list[int]]:
+def _prompts(renderer: Renderer, script: Sequence[Turn]) -> list[list[int]]:
     """As a chat server would tokenise them. Each is a prefix of the last."""
     last = json.loads(script[-1].body)
-    text = codec.tokenizer.apply_chat_template(
+    text = renderer.tokenizer.apply_chat_template(
         last["messages"], last["tools"], add_generation_prompt=True, tokenize=False
     )
-    whole = codec.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
+    whole = renderer.tokenizer.backend_tokenizer.encode(text, add_special_tokens=False)
     ids, openings = whole.ids, re.finditer(r"<\|im_start\|>assistant\n", text)
     return [ids[: whole.char_to_token(each.end() - 1) + 1] for each in openings]
 
 
 def _measure(
-    codec: Codec, shape: Shape, upstream: _Upstream, *proxies: _Ours | _OpenEnv
+    renderer: Renderer, shape: Shape, upstream: _Upstream, *proxies: _Ours | _OpenEnv
 ) -> list[_Added]:
     direct = _Client(upstream.url)
     added: dict[_Client, list[list[float]]] = {proxy: [] for proxy in proxies}
-    for script in scripts(codec, shape):
-        prompts = _prompts(codec, script)
+    for script in scripts(renderer, shape):
+        prompts = _prompts(renderer, script)
         for proxy in proxies:
             proxy.connection.close()  # a server drops one that has been idle
             proxy.open()
@@ -213,12 +213,12 @@ def _measure(
 def proxy_latency(
     model: str = MODEL, history: int = _HISTORY, preamble: int = SHAPES["cli"].preamble
 ) -> Iterator[Result]:
-    codec = Codec.load(folder := locate(model))
+    renderer = Renderer.load(folder := locate(model))
     with _proxies(folder) as servers:
         for name, rewrites in ("proxy_latency", False), ("proxy_latency/rewriting", True):
             shape = Shape(preamble, rewrites, _EPISODES)
             turns = (history - preamble) // shape.turn_tokens + _TIMED_CALLS // 2
-            ours, peer = _measure(codec, shape._replace(turns=turns, seed=rewrites), *servers)
+            ours, peer = _measure(renderer, shape._replace(turns=turns, seed=rewrites), *servers)
             setting = (
                 f"median of {_EPISODES * _TIMED_CALLS} calls around {history} tokens of history, "
                 f"against {PEER[0]}; a first call with an unseen preamble of {preamble} tokens, "

@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 import jax
 
-from whiffletree.engine import pod
-from whiffletree.engine.advantages import episode_of_row, group_advantages, trained_rows
-from whiffletree.engine.architecture import locate
-from whiffletree.engine.mesh import make_mesh
-from whiffletree.engine.packing import TreeBatch, pack_tree
-from whiffletree.engine.settings import Objective
-from whiffletree.proxy.codec import Codec
+from whiffletree.engine.config import ObjectiveConfig
+from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.trainer.advantages import episode_of_row, group_advantages, trained_rows
+from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
 from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.shards import Shard, read_shard, write_shard
 from whiffletree.rollout.tree import build_tree, calls_of
@@ -66,12 +66,12 @@ def _traced[T](work: Callable[[], T]) -> tuple[T, int]:
 
 
 def _packs(shard: Shard, length: int) -> list[TreeBatch]:
-    rows = trained_rows(shard, Objective())
-    advantage = group_advantages(shard, rows, Objective())[episode_of_row(shard)]
+    rows = trained_rows(shard, ObjectiveConfig())
+    advantage = group_advantages(shard, rows, ObjectiveConfig())[episode_of_row(shard)]
     return pack_tree(shard.tree, rows, advantage, length, packs=1)
 
 
-def costs(codec: Codec, shape: Shape, folder: Path) -> dict[str, Cost]:
+def costs(renderer: Renderer, shape: Shape, folder: Path) -> dict[str, Cost]:
     """Of each stage, fed with what the stage before it made."""
     found: dict[str, Cost] = {}
 
@@ -81,10 +81,10 @@ def costs(codec: Codec, shape: Shape, folder: Path) -> dict[str, Cost]:
         return made
 
     def proxied() -> list[Episode]:
-        codec.forget()
-        return played(codec, group)
+        renderer.forget()
+        return played(renderer, group)
 
-    group = scripts(codec, shape)
+    group = scripts(renderer, shape)
     episodes = stage("proxy", sum(len(turn.body) for script in group for turn in script), proxied)
     calls = calls_of(episodes)
     lengths = [len(call.prompt_ids) + len(call.sampled_ids) for call in calls]
@@ -108,9 +108,11 @@ def enlarged(shape: Shape) -> dict[str, Shape]:
     }
 
 
-def _growth(codec: Codec, folder: Path) -> Iterator[Result]:
-    usual = costs(codec, SHAPES["cli"], folder)
-    large = {axis: costs(codec, shape, folder) for axis, shape in enlarged(SHAPES["cli"]).items()}
+def _growth(renderer: Renderer, folder: Path) -> Iterator[Result]:
+    usual = costs(renderer, SHAPES["cli"], folder)
+    large = {
+        axis: costs(renderer, shape, folder) for axis, shape in enlarged(SHAPES["cli"]).items()
+    }
     for name, base in usual.items():
         for what in "time", "memory":
             grown = {
@@ -132,17 +134,17 @@ def _feeding_seconds(episodes: Sequence[Episode]) -> float:
 
     def feed() -> None:
         shard = Shard(build_tree(calls_of(episodes)), tuple(episodes))
-        jax.block_until_ready(pod.placed(_packs(shard, len(shard.tree.token)), mesh))
+        jax.block_until_ready(multihost.placed(_packs(shard, len(shard.tree.token)), mesh))
 
     return _seconds(feed)
 
 
 def scaling() -> Iterator[Result]:
-    codec = Codec.load(locate(MODEL))
+    renderer = Renderer.load(locate(MODEL))
     with tempfile.TemporaryDirectory() as folder:
-        yield from _growth(codec, Path(folder, "shard"))
+        yield from _growth(renderer, Path(folder, "shard"))
     for name, shape in SHAPES.items():
-        ours = 1000 * _feeding_seconds(played(codec, scripts(codec, shape)))
+        ours = 1000 * _feeding_seconds(played(renderer, scripts(renderer, shape)))
         whole = 1000 * _PROTOTYPE_SECONDS[name]
         allowed = _ALLOWED_SHARE * whole
         setting = (

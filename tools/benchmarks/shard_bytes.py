@@ -10,10 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 from numcodecs import Zstd
 
-from whiffletree.engine.architecture import locate
+from whiffletree.engine.model.architecture import locate
 from whiffletree.proxy.call import Call
-from whiffletree.proxy.codec import Codec
 from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.shards import read_shard, write_shard
 from whiffletree.tools.benchmarks.conversations import MODEL, SHAPES, Shape, played, scripts
@@ -51,8 +51,8 @@ def _from_lines(data: bytes) -> Iterator[Episode]:
 
 
 def shard_bytes(model: str = MODEL, shape: Shape = SHAPES["cli"]) -> Iterator[Result]:
-    codec = Codec.load(locate(model))
-    episodes = played(codec, scripts(codec, shape))
+    renderer = Renderer.load(locate(model))
+    episodes = played(renderer, scripts(renderer, shape))
     with tempfile.TemporaryDirectory() as folder:
         write_shard(path := Path(folder, "shard"), episodes)
         shard, lines = read_shard(path), _as_lines(episodes)

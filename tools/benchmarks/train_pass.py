@@ -11,16 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from whiffletree.engine import trainer
-from whiffletree.engine.architecture import Architecture
-from whiffletree.engine.attention import attention_path
-from whiffletree.engine.losses import sft_loss
-from whiffletree.engine.mesh import make_mesh
-from whiffletree.engine.model import Decoder, Weight
-from whiffletree.engine.policy import keep_compilations
-from whiffletree.engine.settings import Objective
-from whiffletree.engine.throughput import gradient_flops, work_of
-from whiffletree.engine.weights import load_decoder, save_weights
+from whiffletree.engine.config import ObjectiveConfig
+from whiffletree.engine.kernels.tree_attention import attention_path
+from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.decoder import Decoder, Weight
+from whiffletree.engine.model.hf_io import load_decoder, save_weights
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.runtime.policy import keep_compilations
+from whiffletree.engine.trainer import step as train_step
+from whiffletree.engine.trainer.flops import gradient_flops, work_of
+from whiffletree.engine.trainer.losses import sft_loss
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.tools.benchmarks import gpu
 from whiffletree.tools.benchmarks.apart import Failure, apart, attempt
@@ -108,9 +108,9 @@ def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failu
     batch, rows = gpu.one_pack(tree, scale.divisor), len(tree.rows.node)
 
     def timed(remat: bool) -> Timing:
-        how = trainer.Pass(sft_loss, Objective(), 1.0, mesh, remat)
-        found, logprobs = trainer.gradient(model, [batch], rows, how), np.zeros(rows, np.float32)
-        np.put(logprobs, *trainer.by_row(batch, found.logprobs[0]))
+        how = train_step.Pass(sft_loss, ObjectiveConfig(), 1.0, mesh, remat)
+        found, logprobs = train_step.gradient(model, [batch], rows, how), np.zeros(rows, np.float32)
+        np.put(logprobs, *train_step.by_row(batch, found.logprobs[0]))
         logprobs += math.log(a.vocabulary)  # what they have in common would hide a difference
         assert isinstance(found.total, Decoder)
         answer = {
@@ -119,7 +119,7 @@ def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failu
             "gradients": np.asarray(found.total.weight("v")[0]),
         }
         del found
-        seconds = gpu.seconds_of(lambda: trainer.gradient(model, [batch], rows, how), _REPEATS)
+        seconds = gpu.seconds_of(lambda: train_step.gradient(model, [batch], rows, how), _REPEATS)
         peak = (mesh.devices.flat[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
         return Timing(seconds, answer, f"{path} attention, {peak / 2**30:.0f} GiB at most")
 

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from msgspec.structs import replace
 
-from whiffletree.engine.architecture import Architecture
-from whiffletree.engine.attention import TILE
-from whiffletree.engine.learning import Figures, grpo_step
-from whiffletree.engine.mesh import make_mesh
-from whiffletree.engine.settings import Training
-from whiffletree.engine.trainer import fresh_state
-from whiffletree.engine.weights import random_decoder
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.kernels.tree_attention import TILE
+from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.hf_io import random_decoder
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.trainer.algorithms import Metrics, grpo_step
+from whiffletree.engine.trainer.step import fresh_state
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.shards import Shard
@@ -68,15 +68,15 @@ def _stepper(
     episodes: tuple[Episode, ...],
     build: Callable[[Sequence[Episode]], TokenTree],
     length: int,
-) -> Callable[[], Figures]:
-    mesh, settings = make_mesh("data=1"), Training(pack_tokens=math.ceil(length / TILE) * TILE)
+) -> Callable[[], Metrics]:
+    mesh, settings = make_mesh("data=1"), TrainConfig(pack_tokens=math.ceil(length / TILE) * TILE)
     state = fresh_state(random_decoder(architecture, mesh, seed=0), mesh)
 
-    def step() -> Figures:
+    def step() -> Metrics:
         nonlocal state
-        state, figures = grpo_step(state, Shard(build(episodes), episodes), None, settings, mesh)
+        state, metrics = grpo_step(state, Shard(build(episodes), episodes), None, settings, mesh)
         jax.block_until_ready(state)
-        return figures
+        return metrics
 
     return step
 

@@ -10,9 +10,9 @@ import msgspec
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.sampler import Span
-from whiffletree.rollout.run_folder import RunFolder
+from whiffletree.rollout.filesystem import read_if_there
 from whiffletree.rollout.shards import episodes_json, is_complete
-from whiffletree.rollout.storage import read_if_there
+from whiffletree.rollout.store.run_folder import RunFolder
 
 _AT_ONCE = 32
 _RECHECKED = 64  # in each refresh, since in a bucket each is a request

@@ -19,11 +19,11 @@ from tokenizers import Tokenizer
 from whiffletree.harness_space.selection import load_space
 from whiffletree.harness_space.space import STANDARD, Space
 from whiffletree.proxy.errors import InputError, describe
-from whiffletree.rollout.effects import component_effects
+from whiffletree.rollout.eval.effects import component_effects
+from whiffletree.rollout.filesystem import read_if_there
 from whiffletree.rollout.filters import Filters
-from whiffletree.rollout.run_folder import RunFolder
 from whiffletree.rollout.shards import Shard, read_shard
-from whiffletree.rollout.storage import read_if_there
+from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.tools.viewer.detail import detail, image_type
 from whiffletree.tools.viewer.index import Index
 

@@ -1,7 +1,7 @@
 """Families that work on CSV and JSON."""
 
 from whiffletree.rollout.tasks.builtin.scene import Family, Scene
-from whiffletree.rollout.tasks.expectations import Json, Number
+from whiffletree.rollout.verifiers.files import Json, Number
 
 
 def column_by_position(scene: Scene) -> str:

@@ -1,7 +1,7 @@
 """Families that make, copy, move, delete and join whole files."""
 
 from whiffletree.rollout.tasks.builtin.scene import Family, Scene
-from whiffletree.rollout.tasks.expectations import Absent, Folder
+from whiffletree.rollout.verifiers.files import Absent, Folder
 
 
 def create_file(scene: Scene) -> str:

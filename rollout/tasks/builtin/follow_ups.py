@@ -1,7 +1,7 @@
 """Tier 4: a family's third tier, then four stages that each need what the one before made."""
 
 from whiffletree.rollout.tasks.builtin.scene import Recipe, Scene
-from whiffletree.rollout.tasks.expectations import Json
+from whiffletree.rollout.verifiers.files import Json
 
 
 def with_follow_ups(scene: Scene, opening: Recipe) -> str:

@@ -11,7 +11,7 @@ from whiffletree.rollout.tasks.builtin import data_work, file_work, text_work
 from whiffletree.rollout.tasks.builtin.follow_ups import with_follow_ups
 from whiffletree.rollout.tasks.builtin.scene import WORDS, Scene
 from whiffletree.rollout.tasks.entries import Split, hash_to_unit
-from whiffletree.rollout.tasks.expectations import ExpectedWorkspace
+from whiffletree.rollout.verifiers.files import ExpectedWorkspace
 
 FAMILIES = file_work.FAMILIES | text_work.FAMILIES | data_work.FAMILIES
 _HELD_OUT_SHARE = 0.2

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterable
 
 from whiffletree.harness_space.actions import Action, File, Python, Shell
-from whiffletree.rollout.tasks.expectations import Absent, Expectation, Lines, Unchanged
+from whiffletree.rollout.verifiers.files import Absent, Expectation, Lines, Unchanged
 
 # No word contains another, so a search finds the same lines by word as by substring, and every
 # locale sorts them alike. None is a command, or a word that the prompts use for themselves.

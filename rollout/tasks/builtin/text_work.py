@@ -1,7 +1,7 @@
 """Families that count, order, select and rewrite lines."""
 
 from whiffletree.rollout.tasks.builtin.scene import Family, Scene
-from whiffletree.rollout.tasks.expectations import Lines, Number
+from whiffletree.rollout.verifiers.files import Lines, Number
 
 
 def count_lines(scene: Scene) -> str:

@@ -11,8 +11,8 @@ from typing import Any, Literal
 
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.tasks.graders.answers import ExpectedChoice
-from whiffletree.rollout.tasks.graders.final_answer import LONGEST_ANSWER, marked_answer
+from whiffletree.rollout.verifiers.graders.answers import ExpectedChoice
+from whiffletree.rollout.verifiers.graders.final_answer import LONGEST_ANSWER, marked_answer
 
 _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -19,11 +19,15 @@ from whiffletree.rollout.tasks.entries import (
     refuse_bad_paths,
     refuse_oversize,
 )
-from whiffletree.rollout.tasks.graders.answers import ExpectedAnswer, Rule
-from whiffletree.rollout.tasks.graders.code_tests import ASK_FOR_CODE, CodeTests
-from whiffletree.rollout.tasks.graders.final_answer import ASK_FOR_BOX, ASK_FOR_TAG, names_a_form
-from whiffletree.rollout.tasks.graders.user_reward import UserReward, load_reward
 from whiffletree.rollout.tasks.identity import Digests, question_key
+from whiffletree.rollout.verifiers.graders.answers import ExpectedAnswer, Rule
+from whiffletree.rollout.verifiers.graders.code_tests import ASK_FOR_CODE, CodeTests
+from whiffletree.rollout.verifiers.graders.final_answer import (
+    ASK_FOR_BOX,
+    ASK_FOR_TAG,
+    names_a_form,
+)
+from whiffletree.rollout.verifiers.graders.user_reward import UserReward, load_reward
 
 type Row = dict[str, Any]
 

@@ -1,0 +1,335 @@
+"""Compiles a run's step and sampler, with no accelerator and no weights, to see if they fit."""
+
+import collections
+import logging
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.kernels.tree_attention import attention_path
+from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.decoder import base_table, trainable
+from whiffletree.engine.model.hf_io import abstract_decoder, check_divides, gathered_shardings
+from whiffletree.engine.model.lora import adapted
+from whiffletree.engine.model.moe import grouped_path
+from whiffletree.engine.parallel.mesh import (
+    PACKS,
+    first_tensor_group,
+    host_mesh,
+    make_mesh,
+    packs_at_once,
+    sharding,
+)
+from whiffletree.engine.parallel.topologies import GIB, devices_of, share_taken
+from whiffletree.engine.sampler import decode
+from whiffletree.engine.sampler.model_runner import abstract_arguments
+from whiffletree.engine.trainer import step as train_step
+from whiffletree.engine.trainer.algorithms import check_packs, initial_state, pack_length, passes
+from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
+from whiffletree.proxy.call import Call
+from whiffletree.proxy.errors import InfrastructureError, InputError
+from whiffletree.proxy.sampler import Span
+from whiffletree.rollout.tree import build_tree
+
+log = logging.getLogger(__name__)
+
+_MOST_SHARE = 0.9
+"""Of a GPU's memory. CUDA and NCCL need the rest."""
+_COLLECTIVE = re.compile(
+    r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
+)
+_KERNEL = re.compile(r'custom_call_target="(?:mosaic_gpu\w*|tpu_custom_call)"')
+# The compiler's ways of refusing. The first two sizes include the program's arguments.
+_TOO_MUCH = re.compile(r"(Used |HLO temporaries \(|Allocation \(size=)([\d.]+)([KMGT]?)")
+
+
+class Program(msgspec.Struct, frozen=True):
+    """One compiled part of the step, or of the sampler."""
+
+    name: str
+    fits: bool
+    gib_per_chip: float
+    """All that a chip holds while it runs."""
+    compiler_flops: float | None = None
+    """On one TPU, with each loop's body counted once; None on a GPU, or if memory ran out."""
+    collectives: dict[str, int] = {}
+    """Instructions in the program, of which those in a loop run many times."""
+    kernels: int = 0
+    """Calls of Pallas kernels in the program, counted in the same way."""
+
+
+class Sampler(msgspec.Struct, frozen=True):
+    """The embedded sampler, which takes turns with the step on some of the first host's chips."""
+
+    chips: int
+    cache_tokens: int
+    fits: bool
+    gib_per_chip: float
+    """Its copy of the weights, its cache and its temporaries."""
+    gib_with_state: float
+    """With the weights and moments that training leaves on those chips."""
+    programs: list[Program]
+
+
+class Plan(msgspec.Struct, frozen=True):
+    topology: str
+    chips: int
+    mesh: dict[str, int]
+    pack_tokens: int
+    attention: str
+    experts: str | None
+    parameters: int
+    fits: bool
+    gib_per_chip: float
+    gib_available: float
+    memory_share: float
+    """The share of a chip's memory that JAX takes, which is all that is available."""
+    gib_state: float
+    """The part that stays for a whole update: weights, moments and the summed gradient."""
+    flops_per_pack: float
+    """By arithmetic: the policy's forward and backward pass over one path that fills a pack."""
+    programs: list[Program]
+    sampler: Sampler
+    advice: list[str]
+
+
+class DeviceCall(NamedTuple):
+    name: str
+    function: Any
+    arguments: tuple[Any, ...]
+    idle: Any
+    """What else is on the chips meanwhile."""
+    mesh: Mesh
+
+    def lowered(self) -> Any:
+        platform = {"gpu": "cuda", "tpu": "tpu"}[self.mesh.devices.flat[0].platform]
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):  # Pallas learns of the chip
+            return self.function.trace(*self.arguments).lower(lowering_platforms=(platform,))
+
+
+def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> Plan:
+    if (context := settings.rollouts.sampling.max_context) > architecture.max_positions:
+        most = architecture.max_positions
+        raise InputError(f"--max_context={context}: {settings.policy.model} allows at most {most}")
+    mesh = make_mesh(settings.policy.mesh, devices_of(topology))
+    architecture, length = adapted(architecture, settings.lora), pack_length(settings)
+    check_divides(mesh, architecture)
+    check_packs(settings, mesh)
+    dtype = train_step.compute_dtype(settings.policy.dtype, mesh)
+    share = share_taken(chip := mesh.devices.flat[0])
+    available = share * chip.device_memory_bytes_limit / GIB
+    calls = list(step_calls(settings, architecture, mesh))
+    with jax.default_matmul_precision("highest" if dtype == jnp.float32 else None):
+        programs = [_compiled(call, available) for call in calls]
+        sampler = _sampler(settings, architecture, mesh, available)
+    state = max(_gib((c.arguments, c.idle)) for c in calls if c.function is train_step.apply)
+    found = Plan(
+        topology=topology,
+        chips=mesh.size,
+        mesh={axis: size for axis, size in mesh.shape.items() if size > 1},
+        pack_tokens=length,
+        attention=attention_path(mesh, architecture.head_dim, dtype),
+        experts=grouped_path(mesh) if architecture.experts else None,
+        parameters=sum(math.prod(weight.shape) for weight in base_table(architecture).values()),
+        fits=all(each.fits for each in programs),
+        gib_per_chip=max(each.gib_per_chip for each in programs),
+        gib_available=round(available, 2),
+        memory_share=share,
+        gib_state=round(state, 2),
+        flops_per_pack=model_flops(architecture, length),
+        programs=programs,
+        sampler=sampler,
+        advice=[],
+    )
+    lines = [] if found.fits else list(advice(found, settings, architecture))
+    if not sampler.fits:
+        lines.append(
+            "the embedded sampler needs less with a lower --cache_tokens or a larger tensor in "
+            "--mesh; with SGLang servers it is not used"
+        )
+    return msgspec.structs.replace(found, advice=lines)
+
+
+def _sampler(
+    settings: TrainConfig, architecture: Architecture, mesh: Mesh, available: float
+) -> Sampler:
+    calls = list(sampler_calls(settings, architecture, mesh))
+    programs = [_compiled(call, available) for call in calls]
+    most = max(each.gib_per_chip for each in programs)
+    pool: decode.Pool = calls[0].arguments[1]
+    return Sampler(
+        chips=calls[0].mesh.size,
+        cache_tokens=len(pool.hidden),
+        fits=all(each.fits for each in programs),
+        gib_per_chip=round(most - _gib(calls[0].idle), 2),
+        gib_with_state=most,
+        programs=programs,
+    )
+
+
+def model_flops(a: Architecture, tokens: int) -> float:
+    """Of the products in a forward and a backward pass, with none computed twice."""
+    used = float(a.vocabulary * a.width)
+    for name, weight in base_table(a).items():
+        if weight.stacked and len(weight.shape) > 2:
+            share = a.experts_per_token / a.experts if name.startswith("expert_") else 1
+            used += math.prod(weight.shape) * share
+    attention = len(a.attention_layers) * a.heads * a.head_dim * tokens**2
+    return (4 if a.adapter else 6) * used * tokens + 6 * attention
+
+
+def advice(found: Plan, settings: TrainConfig, architecture: Architecture) -> Iterator[str]:
+    """What to change in a run that does not fit, with what costs least first."""
+    sizes = collections.defaultdict(lambda: 1, found.mesh)
+    if found.memory_share * found.gib_per_chip / found.gib_available < _MOST_SHARE:
+        yield f"XLA_PYTHON_CLIENT_MEM_FRACTION={_MOST_SHARE} lets JAX take enough of each card"
+    if settings.policy.dtype == "float32":
+        yield "--dtype=bfloat16 halves the activations"
+    if not settings.remat:
+        yield "--remat recomputes the layers instead of keeping them"
+    if found.pack_tokens > pack_length(msgspec.structs.replace(settings, pack_tokens=0)):
+        yield "--pack_tokens=0 makes packs no longer than the context"
+    if sizes["data"] > 1:
+        yield "--mesh: move data to fsdp, so that no chip holds a copy of another's weights"
+    crowded = found.gib_state > found.gib_available / 2
+    wider = 2 * sizes["sequence"]
+    donor = next((axis for axis in PACKS if sizes[axis] % 2 == 0), None)
+    if donor and not crowded and architecture.heads % (wider * sizes["tensor"]) == 0:
+        changed = sizes | {donor: sizes[donor] // 2, "sequence": wider}
+        spec = ",".join(f"{axis}={size}" for axis, size in changed.items() if size > 1)
+        yield f"--mesh={spec} halves the tokens on each chip"
+    if crowded:
+        chips = found.chips * 2 ** math.ceil(math.log2(2 * found.gib_state / found.gib_available))
+        yield (
+            f"weights, moments and gradients alone take {found.gib_state:.1f} GiB of each chip; "
+            f"on {chips} such chips they would leave half of each free"
+        )
+        if not architecture.adapter:
+            yield "--lora_rank=16 trains an adapter, and keeps 2 bytes of each weight, not 18"
+            if settings.algorithm == "ppo" and settings.critic == "separate":
+                yield "--critic=head needs no second model"
+    else:
+        yield "a lower --max_context shortens the packs, and other chips have more memory"
+
+
+def _cast(weights: Any, dtype: DTypeLike) -> Any:
+    return jax.tree.map(lambda x: x if x.dtype == dtype else x.update(dtype=dtype), weights)
+
+
+def _held(
+    settings: TrainConfig, architecture: Architecture, mesh: Mesh
+) -> tuple[train_step.TrainState, Any]:
+    """What stays on the chips for a whole run: the state, and the reference if there is one."""
+    dtype, reference = train_step.compute_dtype(settings.policy.dtype, mesh), None
+    if settings.algorithm != "sft" and settings.objective.kl_weight:
+        reference = _cast(abstract_decoder(architecture, mesh), dtype)
+    return initial_state(abstract_decoder(architecture, mesh, dtype), settings, mesh), reference
+
+
+def sampler_calls(
+    settings: TrainConfig, architecture: Architecture, mesh: Mesh
+) -> Iterator[DeviceCall]:
+    """What the embedded sampler runs, on the devices that `OpenPolicy.sampler` gives it."""
+    dtype, idle = (
+        train_step.compute_dtype(settings.policy.dtype, mesh),
+        _held(settings, architecture, mesh),
+    )
+    first = mesh.devices.flat[0].process_index
+    host = [chip for chip in mesh.devices.flat if chip.process_index == first]
+    own = first_tensor_group(mesh if len(host) == mesh.size else host_mesh(mesh, host))
+
+    def placed(weight: Any, where: NamedSharding) -> Any:
+        as_it_is = weight.dtype == dtype and own == mesh  # then there is no copy
+        return weight if as_it_is else weight.update(dtype=dtype, sharding=where)
+
+    model = jax.tree.map(placed, idle[0].model, gathered_shardings(idle[0].model, own))
+    limits = settings.rollouts.sampling.max_context, settings.policy.cache_tokens
+    prefill, decoding = abstract_arguments(model, own, *limits)
+    yield DeviceCall("sampler prefill", decode.extend, prefill, idle, own)
+    yield DeviceCall("sampler decoding", decode.decode, decoding, idle, own)
+
+
+def step_calls(
+    settings: TrainConfig, architecture: Architecture, mesh: Mesh
+) -> Iterator[DeviceCall]:
+    """What `learning.learn` runs on the devices, but for casts and the gradient's norm."""
+    dtype = train_step.compute_dtype(settings.policy.dtype, mesh)
+
+    def scalar(dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((), dtype, sharding=sharding(mesh))
+
+    state, reference = _held(settings, architecture, mesh)
+    batch, rl = _abstract_batch(settings, architecture, mesh), settings.algorithm != "sft"
+    per_target, number = batch.target.update(dtype=jnp.float32), scalar(jnp.float32)
+    known = per_target, per_target, scalar(jnp.bool_), number
+    several = rl and settings.minibatches > 1
+
+    of_policy, of_critic = passes(settings, mesh)
+    learners: list[Any] = [("policy", state, of_policy, None, several or reference is not None)]
+    if state.critic:
+        body = _cast(state.model, dtype) if settings.critic == "head" else None
+        ahead = several or settings.objective.gae_lambda < 1
+        learners.append(("critic", state.critic, of_critic, body, ahead))
+    for name, own, how, policy, forward in learners:
+        weights, total = _cast(own.model, dtype), train_step.zero_gradient(own.model)
+        idle = state, reference, policy
+        if forward:  # the reference runs the policy's program
+            yield DeviceCall(
+                f"{name} forward", train_step.forward, (weights, policy, batch, how), idle, mesh
+            )
+        arguments: tuple[Any, ...] = total, weights, policy, batch, *known, how
+        yield DeviceCall(f"{name} gradient", train_step.accumulate, arguments, idle, mesh)
+        arguments = trainable(own.model), own.adam, total, number, number, settings.optimiser
+        yield DeviceCall(f"{name} update", train_step.apply, arguments, idle, mesh)
+
+
+def _abstract_batch(settings: TrainConfig, architecture: Architecture, mesh: Mesh) -> TreeBatch:
+    call = Call([0], [0], [0.0], (Span(0, 1),))
+    tree = build_tree([call])
+    if architecture.experts:
+        routes = np.zeros((len(tree.token), architecture.route_width), np.uint16)
+        tree = msgspec.structs.replace(tree, routes=routes)
+    [one] = pack_tree(tree, np.arange(1), tree.rows.logprob, pack_length(settings), 1)
+    packs, where = packs_at_once(mesh), sharding(mesh, PACKS)
+    batch: TreeBatch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((packs, *x.shape[1:]), x.dtype, sharding=where), one
+    )
+    return batch
+
+
+def _compiled(call: DeviceCall, available: float) -> Program:
+    log.info("Compiling the %s", call.name)
+    held = _gib((call.arguments, call.idle))
+    try:
+        compiled = call.lowered().compile()
+    except jax.errors.JaxRuntimeError as error:
+        refusal = str(error).splitlines()[0]
+        if "hbm" not in refusal.lower() or not (found := _TOO_MUCH.search(refusal)):
+            raise InfrastructureError(f"the {call.name} does not compile: {refusal}") from error
+        wanted = float(found[2]) * 1024 ** " KMGT".index(found[3] or " ") / GIB
+        wanted += held - (0 if found[1].startswith("Allocation") else _gib(call.arguments))
+        return Program(call.name, False, round(wanted, 2))
+    memory = compiled.memory_analysis()
+    made = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    peak = held + (memory.temp_size_in_bytes + made + memory.generated_code_size_in_bytes) / GIB
+    collectives = collections.Counter(_COLLECTIVE.findall(text := compiled.as_text()))
+    flops, calls = (compiled.cost_analysis() or {}).get("flops"), len(_KERNEL.findall(text))
+    return Program(call.name, peak <= available, round(peak, 2), flops, dict(collectives), calls)
+
+
+def _gib(arrays: Any) -> float:
+    """On each chip. An array that is named twice is there once."""
+    distinct = {id(x): x for x in jax.tree.leaves(arrays) if isinstance(x, jax.ShapeDtypeStruct)}
+    sizes = (
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in distinct.values()
+    )
+    return float(sum(sizes) / GIB)

@@ -1,0 +1,156 @@
+"""Runs a study of one harness against many, part by part and seed by seed. It resumes."""
+
+import gc
+import hashlib
+import logging
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from whiffletree.engine.config import MAY_ALWAYS_CHANGE, TrainConfig
+from whiffletree.engine.jobs.study_plan import Part, SeedPlan, StudyConfig, plan_seed
+from whiffletree.engine.runtime.preflight import Progress, checked_tasks, fitted_to, harnesses_of
+from whiffletree.proxy.errors import InputError
+from whiffletree.rollout.eval.reports import StoredEvaluation
+from whiffletree.rollout.eval.study.plot import plot
+from whiffletree.rollout.eval.study.results import (
+    MODELS,
+    Outcome,
+    Study,
+    outcome,
+    read_study,
+    write_study,
+)
+from whiffletree.rollout.filesystem import remove_folder, write_whole
+from whiffletree.rollout.store.run_folder import RunFolder, flattened
+from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.tasks.identity import digest_of_all
+
+log = logging.getLogger(__name__)
+
+_MAY_CHANGE = (
+    *MAY_ALWAYS_CHANGE,
+    *("checkpoint_every", "keep_checkpoints", "keep_shards"),
+    *("pack_tokens", "remat", "probe_tolerance", "profile_steps"),
+)
+
+
+def run_study(settings: StudyConfig, progress: Progress) -> Study:
+    seeds = list(range(settings.seed, settings.seed + settings.seeds))
+    plans = [plan_seed(settings, seed) for seed in seeds]
+    folder, flags = RunFolder(settings.run_dir), flattened(settings)
+    tasks = _ready_tasks(plans[0].parts, settings.run_dir)
+    fresh = Study(
+        planned_seeds=seeds,
+        protocol={name: value for name, value in flags.items() if name not in _MAY_CHANGE},
+        tasks_sha256=_ids_digest(tasks),
+        content_sha256=_content_digest(tasks),
+    )
+    _taken_up(folder, fresh)  # before the claim, which records the flags
+    with folder.claimed("study", flags, may_change=flags):
+        if not (study := _taken_up(folder, fresh)).content_sha256:
+            log.warning(
+                "This study has no digest of its tasks' content, so it goes by their ids this once"
+            )
+        write_study(folder.path, study := replace(study, content_sha256=fresh.content_sha256))
+        for count, plan in enumerate(plans, 1):
+            for part in plan.parts:
+                if part.name not in study.finished_parts:
+                    done, total = len(study.finished_parts), len(plans) * len(plan.parts)
+                    log.info("Part %d of %d: %s", done + 1, total, part.name)
+                    _keep_to_the_studys_tasks(part, folder, study)
+                    _run(part, progress)
+                    folder.check_held()
+                    study = replace(study, finished_parts=[*study.finished_parts, part.name])
+                    write_study(folder.path, study)
+                # From here on its export is all that is needed, at a quarter of the size.
+                remove_folder((run := RunFolder(part.settings.run_dir)).reference)
+                if not settings.eval_every:  # or the best model may be among them
+                    remove_folder(run.checkpoints)
+            if count > len(study.finished_seeds):
+                outcomes = _outcomes(plans[:count])
+                study = replace(study, finished_seeds=seeds[:count], outcomes=outcomes)
+                write_whole(folder.path / "study.svg", plot(study).encode())
+                write_study(folder.path, study)
+                log.info("%s", study.standing)
+    return study
+
+
+def _ready_tasks(parts: Sequence[Part], run_dir: str) -> TaskSet:
+    """A missing CLI or sandbox is found now, and not after hours of training."""
+    distinct = {(p.settings.harnesses, p.settings.eval_harnesses): p.settings for p in parts}
+    for specs, settings in distinct.items():
+        harnesses = harnesses_of("harnesses", ",".join(specs), settings)
+        tasks = checked_tasks(replace(settings, run_dir=run_dir), harnesses)
+    return tasks
+
+
+def _keep_to_the_studys_tasks(part: Part, folder: RunFolder, study: Study) -> None:
+    """Each part loads them anew, and splits them by the rules that its own folder records."""
+    run, flags = RunFolder(part.settings.run_dir), flattened(part.settings)
+    if folder.has_first_rules() and not run.is_begun():
+        with run.claimed("train" if part.trains else "evaluate", flags, flags, rules=1):
+            pass
+    if _content_digest(checked_tasks(part.settings, [])) != study.content_sha256:
+        raise InputError(f"--tasks={part.settings.tasks}: its tasks changed while the study ran")
+
+
+def _content_digest(tasks: TaskSet) -> str:
+    both = digest_of_all(tasks.train) + digest_of_all(tasks.held_out)
+    return hashlib.sha256(both.encode()).hexdigest()
+
+
+def _ids_digest(tasks: TaskSet) -> str:
+    """Of tasks made on demand, their number stands for all."""
+    splits = tasks.train, tasks.held_out
+    ids = [[task.id for task in s] if isinstance(s, list | tuple) else len(s) for s in splits]
+    return hashlib.sha256(msgspec.json.encode(ids)).hexdigest()
+
+
+def _taken_up(folder: RunFolder, fresh: Study) -> Study:
+    """Another protocol is refused, unless no part has finished yet."""
+    if not (stored := read_study(folder.path)) or not stored.finished_parts:
+        return fresh
+    changes = [
+        f"--{name}={stored.protocol[name]} (now {value})"
+        for name, value in fresh.protocol.items()
+        if stored.protocol.get(name, value) != value
+    ]
+    edited = stored.content_sha256 not in ("", fresh.content_sha256)
+    if changes or edited or stored.tasks_sha256 != fresh.tasks_sha256:
+        what = ", ".join(changes) or "other tasks than --tasks now lists"
+        raise InputError(f"{folder.path}: holds a study with {what}; use another --run_dir")
+    return stored
+
+
+def _run(part: Part, progress: Progress) -> None:
+    from whiffletree.engine.jobs.train import train  # only now, so that a refusal is quick
+
+    (train if part.trains else _evaluate)(part.settings, progress)
+    gc.collect()  # the next part needs the device's memory
+
+
+def _evaluate(settings: TrainConfig, progress: Progress) -> None:
+    """Unlike `evaluate`, it publishes the weights: running servers hold those of the last part."""
+    from whiffletree.engine.runtime.export import describe_model
+    from whiffletree.engine.runtime.session import workbench
+
+    through = harnesses_of("harnesses", settings.eval_harnesses, settings)
+    settings = fitted_to(through, settings)
+    tasks = checked_tasks(settings, through)
+    with workbench("evaluate", settings, tasks, through, progress, _MAY_CHANGE) as bench:
+        describe_model(bench.policy, settings.rollouts.sampling.temperature, bench.folder.model)
+        bench.evaluate("base", 0, bench.policy.load(bench.policy.dtype), through)
+
+
+def _outcomes(plans: Sequence[SeedPlan]) -> dict[str, Outcome]:
+    return {
+        where: outcome(
+            {
+                model: [StoredEvaluation(str(plan.shards[where][model])).episodes for plan in plans]
+                for model in MODELS
+            }
+        )
+        for where in plans[0].shards
+    }

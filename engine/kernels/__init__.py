@@ -1,0 +1,1 @@
+"""Device kernels that know nothing of a model: tree attention and the grouped matmul."""

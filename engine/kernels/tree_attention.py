@@ -1,0 +1,122 @@
+"""Attention over prefix trees that are laid out depth first.
+
+Key j is visible to query i iff j <= i < subtree_end[j]. The tree is data, so one compilation
+serves every tree of a given padded length.
+
+Along the mesh's `sequence` axis, each device trades its share of the tokens of all heads for all
+the tokens of a share of the heads. So every kernel sees a whole tree, and no device has more work
+than another, whatever the tree's shape.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh, PartitionSpec
+from jax.typing import DTypeLike
+
+from whiffletree.engine.kernels import attention_xla
+from whiffletree.engine.parallel.mesh import PACKS, on_cpu, packs_at_once
+
+TILE = 128  # pack lengths are multiples of this
+
+AttentionPath = Literal["hopper", "tpu", "xla"]
+_Kernel = Callable[[Array, Array, Array, Any], Array]
+
+_BY_PACK = PartitionSpec(PACKS)
+_BY_PACK_TOKEN_AND_HEAD = PartitionSpec(PACKS, "sequence", "tensor")
+
+
+def attention_path(mesh: Mesh, head_dim: int, dtype: DTypeLike) -> AttentionPath:
+    """The fastest implementation that the mesh's devices can run on such heads."""
+    if head_dim not in (64, 128):
+        return "xla"
+    if mesh.devices.flat[0].platform == "tpu":
+        return "tpu"
+    on_hopper = all(
+        device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
+        for device in mesh.devices.flat
+    )
+    return "hopper" if on_hopper and jnp.dtype(dtype) == jnp.bfloat16 else "xla"
+
+
+def tree_attention(
+    q: Array, k: Array, v: Array, subtree_end: Array, *, mesh: Mesh, path: AttentionPath
+) -> Array:
+    return attention_over(subtree_end, mesh, path)(q, k, v)
+
+
+def attention_over(
+    subtree_end: Array, mesh: Mesh, path: AttentionPath
+) -> Callable[[Array, Array, Array], Array]:
+    """Prepares these trees once, for any number of layers.
+
+    In the function returned, each token attends to itself and its ancestors, with scale
+    `dim ** -0.5`. It takes q as [packs, tokens, heads, dim], and k and v with kv_heads for heads.
+    The output and log-sum-exp are named "attention": a checkpoint policy that saves that name
+    keeps the forward pass from running again in the backward pass.
+
+    Args:
+        subtree_end: [packs, tokens], int32. A padding token j has j + 1.
+    """
+    (packs, tokens), shares = subtree_end.shape, mesh.shape["sequence"]
+    if packs != packs_at_once(mesh):
+        raise ValueError(f"need one pack per device along {' x '.join(PACKS)}, got {packs}")
+    if tokens % math.lcm(TILE, shares):
+        raise ValueError(f"the pack length, {tokens}, is not a multiple of {TILE} and of {shares}")
+    prepare, kernel = _kernel(path, mesh, tokens)
+    trees = _on_own_pack(prepare, mesh, _BY_PACK, _BY_PACK)(subtree_end)
+
+    def traded(q: Array, k: Array, v: Array, tree: Any) -> Array:
+        if shares == 1:
+            return kernel(q, k, v, tree)
+        # A key head goes to each device that gets one of its queries.
+        copies = shares // math.gcd(shares, k.shape[1])
+        operands = q, k.repeat(copies, 1), v.repeat(copies, 1)
+        q, k, v = jax.lax.all_to_all(operands, "sequence", 1, 0, tiled=True)
+        out: Array = jax.lax.all_to_all(kernel(q, k, v, tree), "sequence", 0, 1, tiled=True)
+        return out
+
+    def attend(q: Array, k: Array, v: Array) -> Array:
+        heads, kv_heads, tensor = q.shape[2], k.shape[2], mesh.shape["tensor"]
+        if heads % kv_heads:
+            raise ValueError(f"{heads} query heads cannot share {kv_heads} key heads evenly")
+        if kv_heads % tensor:
+            raise ValueError(f"tensor={tensor} does not divide {kv_heads} key heads")
+        if heads % (tensor * shares):
+            raise ValueError(f"sequence={shares} x tensor={tensor} does not divide {heads} heads")
+        specs = (*[_BY_PACK_TOKEN_AND_HEAD] * 3, _BY_PACK)
+        out: Array = _on_own_pack(traded, mesh, specs, _BY_PACK_TOKEN_AND_HEAD)(q, k, v, trees)
+        return out
+
+    return attend
+
+
+def _on_own_pack(
+    function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any
+) -> Callable[..., Any]:
+    def of_one(*operands: Any) -> Any:
+        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], operands)))
+
+    # Pallas kernels do not declare which axes their outputs vary over.
+    return jax.shard_map(of_one, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+def _kernel(path: AttentionPath, mesh: Mesh, tokens: int) -> tuple[Callable[[Array], Any], _Kernel]:
+    """What a kernel needs made of `subtree_end`, and the kernel. Pallas loads only where used."""
+    if path == "tpu":
+        from whiffletree.engine.kernels import attention_tpu
+
+        return attention_tpu.blocks_of, functools.partial(attention_tpu.attend, on_cpu(mesh))
+    if path == "hopper":
+        from whiffletree.engine.kernels import attention_hopper
+
+        return jnp.asarray, attention_hopper.attend
+    # Small blocks skip more masked work, but an accelerator needs large ones to stay busy.
+    sizes = (TILE,) if on_cpu(mesh) else (1024, 512, 256, TILE)
+    block = next(size for size in sizes if tokens % size == 0)
+    return jnp.asarray, functools.partial(attention_xla.attend, block)

@@ -1,0 +1,253 @@
+"""Weights on their way between Hugging Face folders and devices."""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+import safetensors.numpy
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.decoder import Decoder, Weight, base_table, weight_table
+from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, STORAGE, sharding
+from whiffletree.proxy.errors import InputError
+
+FILE_BYTES = 4 * 2**30
+_INDEX = ".safetensors.index.json"
+
+log = logging.getLogger(__name__)
+
+
+def abstract_decoder(
+    architecture: Architecture, mesh: Mesh, base_dtype: DTypeLike | None = None
+) -> Decoder:
+    """Shapes and shardings of the float32 weights, with no memory behind them.
+
+    Given `base_dtype`, an adapter comes with its base.
+    """
+
+    def abstract(dtype: DTypeLike, weight: Weight) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=sharding(mesh, *weight.axes))
+
+    base = None
+    if architecture.adapter and base_dtype is not None:
+        plain = dataclasses.replace(architecture, adapter=None)
+        base = Decoder.made(plain, functools.partial(abstract, base_dtype))
+    return Decoder.made(architecture, functools.partial(abstract, jnp.float32), base)
+
+
+def shardings(architecture: Architecture, mesh: Mesh) -> Decoder:
+    return Decoder.made(architecture, lambda weight: sharding(mesh, *weight.axes))
+
+
+def gathered(model: Decoder, mesh: Mesh) -> Decoder:
+    """Split only as it is while it computes, so that no call has to gather weights."""
+    placed: Decoder = jax.device_put(model, gathered_shardings(model, mesh))
+    return placed
+
+
+def gathered_shardings(model: Decoder, mesh: Mesh) -> Decoder:
+    def where(weight: Weight) -> Any:
+        return sharding(mesh, *(None if x in (STORAGE, EXPERT_STORAGE) else x for x in weight.axes))
+
+    base = None if model.base is None else Decoder.made(model.base.architecture, where)
+    return Decoder.made(model.architecture, where, base)
+
+
+def random_decoder(architecture: Architecture, mesh: Mesh, seed: int) -> Decoder:
+    rng = np.random.default_rng(seed)
+
+    def make(weight: Weight) -> jax.Array:
+        values = rng.standard_normal(weight.shape, np.float32)
+        values *= 0.5 * weight.shape[-1] ** -0.5
+        values += "norm" in weight.stored_as
+        array: jax.Array = jax.device_put(values, sharding(mesh, *weight.axes))
+        return array
+
+    return Decoder.made(architecture, make)
+
+
+def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Decoder:
+    """Each device's part of each weight is read from disk and sent straight to it."""
+    architecture = Architecture.read(folder)
+    check_divides(mesh, architecture)
+    with reading(folder, architecture, mesh, dtype) as load:
+        return Decoder.made(architecture, load)
+
+
+@contextlib.contextmanager
+def reading(
+    folder: Path, architecture: Architecture, mesh: Mesh, dtype: DTypeLike
+) -> Iterator[Callable[[Weight], jax.Array]]:
+    with _tensors(folder, table := base_table(architecture)) as tensors:
+        if unused := set(tensors).difference(*map(_names, table.values())):
+            log.warning(
+                "%s: config.json has no place for these tensors, so they are not used, and no "
+                "export has them: %s",
+                folder,
+                ", ".join(sorted(unused)),
+            )
+
+        def load(weight: Weight) -> jax.Array:
+            stacked, shape = weight.stacked, weight.shape
+            names = np.array(_names(weight)).reshape(shape[:stacked])
+            where = sharding(mesh, *weight.axes)
+
+            def read(index: Any) -> NDArray[Any]:
+                part, own = np.empty(where.shard_shape(shape), dtype), names[*index[:stacked], ...]
+                for at, name in np.ndenumerate(own):
+                    part[at] = tensors[name][index[stacked:]]
+                return part
+
+            return jax.make_array_from_callback(shape, where, read)
+
+        yield load
+
+
+def save_weights(model: Decoder, folder: Path, dtype: DTypeLike = np.float32) -> None:
+    """Writes the whole model, with its adapter merged in. Every process must call it."""
+    write_weights(model.architecture, model.weight, folder, dtype)
+
+
+def write_weights(
+    architecture: Architecture, weight: Callable[[str], jax.Array], folder: Path, dtype: DTypeLike
+) -> None:
+    """As `save_weights`, from arrays that are asked for one at a time."""
+    adapter, own = architecture.adapter, weight_table(architecture)
+
+    def layers(name: str) -> Iterator[NDArray[Any]]:
+        if adapter is None or f"{name}_a" not in own:
+            return fetch_layers(weight(name), table[name], dtype)
+        factors = weight(f"{name}_b"), weight(f"{name}_a"), adapter.scale
+        return fetch_layers(weight(name), table[name], dtype, factors)
+
+    write_files(table := base_table(architecture), layers, folder, dtype, "model", FILE_BYTES)
+
+
+def fetch_layers(
+    array: jax.Array, weight: Weight, dtype: DTypeLike, factors: Any = None
+) -> Iterator[NDArray[Any]]:
+    """Each of a weight's stored tensors, gathered a layer at a time."""
+    for layer in range(len(weight.layers)) if weight.stacked else [None]:
+        part = array if layer is None else _layer(array, layer, factors)
+        if not part.is_fully_addressable:
+            part = multihost_utils.process_allgather(part, tiled=True)
+        values = np.ascontiguousarray(part, jnp.dtype(dtype))
+        yield from values.reshape(-1, *weight.shape[weight.stacked :])
+
+
+@jax.jit
+def _layer(array: jax.Array, layer: int, factors: Any) -> jax.Array:
+    if factors is None:
+        return array[layer]
+    b, a, scale = factors
+    change = jnp.matmul(b[layer], a[layer], precision="highest", preferred_element_type=jnp.float32)
+    merged: jax.Array = array[layer] + scale * change
+    return merged
+
+
+def write_files(
+    table: Mapping[str, Weight],
+    tensors_of: Callable[[str], Iterator[NDArray[Any]]],
+    folder: Path,
+    dtype: DTypeLike,
+    stem: str,
+    file_bytes: float,
+) -> None:
+    """Holds one file in memory at a time. Only process 0 writes, and the others wait for it."""
+    files: list[list[str]] = [[]]
+    filled = total = 0
+    for weight in table.values():
+        size = math.prod(weight.shape[weight.stacked :]) * jnp.dtype(dtype).itemsize
+        for name in _names(weight):
+            if filled and filled + size > file_bytes:
+                files.append([])
+                filled = 0
+            files[-1].append(name)
+            filled, total = filled + size, total + size
+    tensors = itertools.chain.from_iterable(map(tensors_of, table))
+    if jax.process_index():
+        collections.deque(tensors, maxlen=0)
+    else:
+        places: dict[str, str] = {}
+        for number, names in enumerate(files, 1):
+            part = f"-{number:05}-of-{len(files):05}" if len(files) > 1 else ""
+            path = folder / f"{stem}{part}.safetensors"
+            safetensors.numpy.save_file(
+                dict(zip(names, tensors, strict=False)), path, metadata={"format": "pt"}
+            )
+            places |= dict.fromkeys(names, path.name)
+        if len(files) > 1:
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            (folder / f"{stem}{_INDEX}").write_text(json.dumps(index, indent=1))
+        with _tensors(folder, table, stem):
+            pass  # opening them checks that every weight is there, in its shape
+    wait_for_all()
+
+
+def wait_for_all() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("weights")
+
+
+def _names(weight: Weight) -> list[str]:
+    leading = [weight.layers, range(weight.shape[1])][: weight.stacked] if weight.stacked else []
+    return [weight.stored_as.format(*at) for at in itertools.product(*leading)]
+
+
+@contextlib.contextmanager
+def _tensors(
+    folder: Path, table: Mapping[str, Weight], stem: str = "model"
+) -> Iterator[dict[str, Any]]:
+    names = {f"{stem}.safetensors"}
+    if (index := folder / f"{stem}{_INDEX}").exists():
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+    with contextlib.ExitStack() as stack:
+        tensors: dict[str, Any] = {}
+        for name in sorted(names):
+            try:
+                file = stack.enter_context(safetensors.safe_open(folder / name, "numpy"))
+            except (OSError, safetensors.SafetensorError) as error:
+                raise InputError(f"{folder / name}: cannot read the weights: {error}") from error
+            keys = file.keys()
+            tensors |= {key: file.get_slice(key) for key in keys}
+        for weight in table.values():
+            shape = list(weight.shape[weight.stacked :])
+            for name in _names(weight):
+                if name not in tensors or tensors[name].get_shape() != shape:
+                    raise InputError(f"{folder}: the weights lack {name} of shape {shape}")
+        yield tensors
+
+
+def check_divides(mesh: Mesh, architecture: Architecture) -> None:
+    a = architecture
+    if mesh.shape["expert"] > 1 and not a.experts:
+        raise InputError(f"--mesh: expert={mesh.shape['expert']}, but the model has no experts")
+    for axes, what, size in (
+        (["tensor"], "key-value heads", a.kv_heads),
+        (["sequence", "tensor"], "attention heads", a.heads),
+        (["tensor"], "MLP width", a.mlp_width),
+        (["tensor"], "expert width", a.expert_width),
+        (["tensor"], "vocabulary", a.vocabulary),
+        (["tensor"], "width", a.width if a.convolution_layers else 0),
+        (["expert"], "experts", a.experts),
+        (STORAGE, "width", a.width),
+    ):
+        if size % math.prod(mesh.shape[axis] for axis in axes):
+            named = " x ".join(f"{x}={mesh.shape[x]}" for x in axes if mesh.shape[x] > 1)
+            raise InputError(f"--mesh: {named} does not divide the model's {what} ({size})")

@@ -1,0 +1,1 @@
+"""Devices and hosts: the mesh, several processes as one run, and where arrays live."""

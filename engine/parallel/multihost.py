@@ -1,0 +1,285 @@
+"""Several processes as one run. All compute together; process 0 leads, and does all else.
+
+Decisions travel through the coordinator's key-value store. A collective would time out during a
+long rollout, and could not be left when a peer has failed.
+"""
+
+import contextlib
+import functools
+import itertools
+import logging
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import msgspec
+from jax._src.distributed import global_state  # JAX has no public name for the store
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from whiffletree.engine.config import HostsConfig, TrainConfig
+from whiffletree.engine.parallel.mesh import PACKS, host_mesh, packs_at_once, sharding
+from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped, describe
+from whiffletree.rollout.execution.event_loop import Background
+from whiffletree.rollout.store.run_folder import flattened
+
+_LOOK_SECONDS = 0.25
+_GRACE_SECONDS = 15
+"""After a peer has failed, how long a process has to clean up. It may be stuck in a collective."""
+
+
+def leads() -> bool:
+    return not jax.process_index()
+
+
+def decide[T](work: Callable[[], T]) -> T:
+    """Every process calls it, and gets the plain data that `work` returns on the leader.
+
+    `Stopped` and `InfrastructureError` are raised on all, which can then still save together.
+    `work` must have no collective in it, and no other decision.
+    """
+    return _link.decide(work) if _link else work()
+
+
+def lead[T](work: Callable[[], T]) -> T | None:
+    """As `decide`, but the result stays with the leader."""
+    results: list[T] = []
+    decide(lambda: results.append(work()))
+    return results[0] if results else None
+
+
+def relay_stops(background: Background) -> None:
+    """From now on, SIGTERM or a failure on any host interrupts what the leader waits for."""
+    if _link:
+        _link.background = background
+
+
+@contextlib.contextmanager
+def joined(settings: TrainConfig) -> Iterator[TrainConfig]:
+    """Yields the settings without this process's place in the pod, which no run stores."""
+    global _link
+    if settings.hosts == HostsConfig():
+        yield settings
+        return
+    _connect(settings.hosts)
+    if jax.default_backend() == "cpu":  # where a collective that is loaded from the cache hangs
+        jax.config.update("jax_enable_compilation_cache", False)
+    settings = msgspec.structs.replace(settings, hosts=HostsConfig())
+    try:
+        with (_link := _Link()).watching():
+            if not leads():
+                logging.getLogger("whiffletree").setLevel(logging.ERROR)
+            own = flattened(settings)
+            for name, value in decide(lambda: own).items():
+                if own.get(name) != value:
+                    raise InputError(f"--{name}={own.get(name)}: process 0 was given {value}")
+            yield settings
+    finally:
+        _link = None
+
+
+def _connect(hosts: HostsConfig) -> None:
+    address, count, index = hosts.coordinator, hosts.process_count, hosts.process_index
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+    if address == "auto":
+        if hosts != HostsConfig(coordinator="auto"):
+            raise InputError("--coordinator=auto: finds --process_count and --process_index itself")
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise InputError(f"--coordinator=auto: JAX finds no cluster here: {error}") from error
+        return
+    found = re.fullmatch(r"(?:\[(.+)\]|([^:/\s]+)):(\d+)", address)
+    if not found or not 0 < int(found[3]) < 2**16:
+        raise InputError(f"--coordinator={address}: give process 0's HOST:PORT, or `auto`")
+    if count < 2:
+        raise InputError(f"--coordinator={address}: needs a --process_count of at least 2")
+    if index >= count:
+        raise InputError(f"--process_index={index}: must be below --process_count={count}")
+    if not index:  # JAX would crash without saying why
+        family = socket.AF_INET6 if found[1] else socket.AF_INET
+        try:
+            socket.create_server((found[1] or found[2], int(found[3])), family=family).close()
+        except OSError as error:
+            raise InputError(f"--coordinator={address}: cannot listen: {error.strerror}") from error
+    logging.getLogger(__name__).info("Process %d of %d, meeting at %s", index, count, address)
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
+
+
+class _Ending(msgspec.Struct):
+    """An exception, as other processes are told of it."""
+
+    kind: str
+    message: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "_Ending":
+        worded = isinstance(error, InputError | InfrastructureError | OSError)
+        cause = " ".join(str(error).split()) if worded else describe(error)
+        kinds = [each.__name__ for each in (InputError, Stopped) if isinstance(error, each)]
+        return cls("".join(kinds), f"process {jax.process_index()}: {cause}")
+
+    def exception(self) -> BaseException:
+        kinds = {"InputError": InputError, "Stopped": Stopped}
+        return kinds.get(self.kind, InfrastructureError)(self.message)
+
+
+class _Abandoned(BaseException):
+    """A peer has left, so no handler on the way out may start a collective."""
+
+
+class _Link:
+    def __init__(self) -> None:
+        self.background: Background | None = None
+        self._store: Any = global_state.client
+        self._numbers, self._leaving = itertools.count(), threading.Event()
+        self._signalled = False
+        self._failure: _Ending | None = None
+        self._raised_on_all: BaseException | None = None
+
+    def decide[T](self, work: Callable[[], T]) -> T:
+        topic = f"decision-{next(self._numbers)}"
+        if not leads():
+            return self._follow(topic)  # type: ignore[no-any-return]
+        try:
+            self._check_peers()
+            result = work()
+        except (Stopped, InfrastructureError) as error:
+            self._check_peers()
+            self._raised_on_all = error
+            self._tell(topic, (None, _Ending.of(error)))
+            raise
+        self._tell(topic, (result, None))
+        return result
+
+    def _follow(self, topic: str) -> Any:
+        pause = 0.001
+        while not (heard := self._heard(topic, tuple[Any, _Ending | None])):
+            self._check_peers()
+            time.sleep(pause := min(2 * pause, _LOOK_SECONDS))
+        [(result, ending)] = heard
+        if ending:
+            self._raised_on_all = ending.exception()
+            raise self._raised_on_all
+        return result
+
+    def _check_peers(self) -> None:
+        if self._failure:
+            raise _Abandoned
+
+    def _tell(self, topic: str, value: object) -> None:
+        key = f"whiffletree/{topic}/{jax.process_index()}"
+        self._store.key_value_set_bytes(key, msgspec.msgpack.encode(value), allow_overwrite=True)
+
+    def _heard(self, topic: str, kind: Any) -> list[Any]:
+        entries = self._store.key_value_dir_get_bytes(f"whiffletree/{topic}")
+        return [msgspec.msgpack.decode(value, type=kind) for _, value in entries]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """However one process ends, the others learn why, and all leave the coordinator."""
+
+        def on_sigterm(number: int, frame: object) -> None:
+            self._signalled = True
+
+        before = signal.signal(signal.SIGTERM, on_sigterm)
+        (watcher := threading.Thread(target=self._watch, name="pod", daemon=True)).start()
+        try:
+            yield
+        except BaseException as error:
+            if self._failure and isinstance(error, _Abandoned | Stopped):
+                raise self._failure.exception() from None
+            if error is not self._raised_on_all:
+                self._tell("failure", _Ending.of(error))
+            raise
+        finally:
+            self._leaving.set()
+            watcher.join()
+            jax.distributed.shutdown()
+            signal.signal(signal.SIGTERM, before)
+
+    def _watch(self) -> None:
+        while not self._failure:
+            if self._leaving.wait(_LOOK_SECONDS):
+                return
+            if self._signalled or (self.background and self.background.stop_requested):
+                self._tell("stop", None)
+            self._failure = next(iter(self._heard("failure", _Ending)), None)
+            if self.background and leads() and (self._failure or self._heard("stop", None)):
+                self.background.stop_requested = True
+        if not self._leaving.wait(_GRACE_SECONDS):
+            print("error:", self._failure.message, file=sys.stderr, flush=True)
+            try:
+                jax.distributed.shutdown()
+            finally:
+                os._exit(1)
+
+
+_link: _Link | None = None
+
+
+@functools.cache
+def own_packs(mesh: Mesh) -> tuple[int, ...] | None:
+    """Which of the packs that run at once are on this process's devices; None if it is alone."""
+    if jax.process_count() == 1:
+        return None
+    parts = sharding(mesh, PACKS).addressable_devices_indices_map((packs_at_once(mesh),))
+    return tuple(sorted({_first(index) for index in parts.values()}))
+
+
+def _first(index: Any) -> int:
+    return index[0].start or 0
+
+
+def placed[T](packs: T, mesh: Mesh) -> T:
+    """Arrays with an entry for each of `own_packs`, as arrays over the whole mesh."""
+    where, own = sharding(mesh, PACKS), own_packs(mesh)
+
+    def place(array: Any) -> Any:
+        if own is None:
+            return jax.device_put(array, where)
+        shape = packs_at_once(mesh), *array.shape[1:]
+        return jax.make_array_from_callback(
+            shape, where, lambda index: array[own.index(_first(index))][None]
+        )
+
+    on_devices: T = jax.tree.map(place, packs)
+    return on_devices
+
+
+@functools.cache
+def own_mesh(mesh: Mesh) -> Mesh:
+    """Where this process samples."""
+    return mesh if jax.process_count() == 1 else host_mesh(mesh, jax.local_devices())
+
+
+def with_leader[T](weights: T, mesh: Mesh, dtype: DTypeLike) -> T:
+    """Every process calls it. The weights go to the leader's `own_mesh`, one at a time, and
+    never through host memory; the other processes are left with none."""
+
+    def moved(array: Any) -> Any:
+        whole = _replicated(array, mesh, dtype).block_until_ready().addressable_data(0)
+        where = NamedSharding(own_mesh(mesh), array.sharding.spec)
+        return jax.device_put(whole, where) if leads() else None
+
+    found: T = weights if jax.process_count() == 1 else jax.tree.map(moved, weights)
+    return found
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "dtype"))
+def _replicated(array: jax.Array, mesh: Mesh, dtype: DTypeLike) -> jax.Array:
+    whole: jax.Array = jax.lax.with_sharding_constraint(array.astype(dtype), sharding(mesh))
+    return whole

@@ -1,0 +1,1 @@
+"""What jobs share: the policy, batch sources, weight sync, resuming and export."""

@@ -1,0 +1,132 @@
+"""A model with its tokenizer, on a mesh, ready to be sampled from or trained."""
+
+import dataclasses
+import json
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from msgspec.structs import replace
+
+from whiffletree.engine.config import PolicyConfig
+from whiffletree.engine.model.architecture import Architecture, locate
+from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.model.hf_io import check_divides, load_decoder, wait_for_all
+from whiffletree.engine.model.tiny import make_tiny_model
+from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel.mesh import make_mesh, on_cpu
+from whiffletree.engine.sampler.scheduler import EmbeddedSampler
+from whiffletree.engine.trainer.step import cast, compute_dtype
+from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.recorder import SamplingConfig
+from whiffletree.proxy.rendering.renderer import Renderer
+from whiffletree.proxy.rendering.templates import is_ours
+from whiffletree.rollout.filesystem import cache_folder, read_if_there
+from whiffletree.rollout.store.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+COMPILE_CACHE_BYTES = 4 * 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenPolicy:
+    folder: Path
+    architecture: Architecture
+    renderer: Renderer
+    mesh: Mesh
+    dtype: DTypeLike
+    max_context: int
+    cache_tokens: int
+    keep_alive: object = None
+    """The temporary folder of a model made on the spot."""
+
+    def load(self, dtype: DTypeLike) -> Decoder:
+        return load_decoder(self.folder, self.mesh, dtype)
+
+    def sampler(self, model: Decoder, version: int) -> EmbeddedSampler:
+        weights, mesh = cast(model, self.dtype), multihost.own_mesh(self.mesh)
+        return EmbeddedSampler(weights, version, mesh, self.max_context, self.cache_tokens)
+
+
+def open_policy(settings: PolicyConfig, sampling: SamplingConfig) -> OpenPolicy:
+    """Checks all that can be checked without loading the weights."""
+    if not settings.model:
+        raise InputError("--model: name a model, or a preset such as --config=quickstart")
+    keep_compilations()
+    mesh, scratch = make_mesh(settings.mesh), None
+    if jax.process_count() > 1 and mesh.size < jax.device_count():
+        raise InputError(f"--mesh={settings.mesh}: must use all {jax.device_count()} devices")
+    if settings.model == "tiny":
+        scratch = tempfile.TemporaryDirectory(prefix="whiffletree-")
+        _make_tiny(folder := Path(scratch.name))
+    else:
+        folder = locate(settings.model)
+    architecture = Architecture.read(folder)
+    check_divides(mesh, architecture)
+    if sampling.max_context > architecture.max_positions:
+        raise InputError(
+            f"--max_context={sampling.max_context}: {settings.model} allows at most "
+            f"{architecture.max_positions}"
+        )
+    dtype = compute_dtype(settings.dtype, mesh)
+    if dtype == "float32" and not on_cpu(mesh):  # else accelerators multiply in fewer bits
+        jax.config.update("jax_default_matmul_precision", "highest")
+    log.info(
+        "%s in %s on %d %s device(s)",
+        settings.model,
+        dtype,
+        mesh.size,
+        mesh.devices.flat[0].device_kind,
+    )
+    limits = sampling.max_context, settings.cache_tokens
+    renderer = Renderer.load(folder, settings.thinking, settings.chat_template)
+    return OpenPolicy(folder, architecture, renderer, mesh, dtype, *limits, scratch)
+
+
+def as_begun(
+    run: RunFolder, settings: PolicyConfig, sampling: SamplingConfig
+) -> tuple[PolicyConfig, SamplingConfig]:
+    """What was left to suit the model stays as it was chosen when the run began."""
+    stored = run.settings() if run.is_begun() else {}
+    if (stored.get("model"), stored.get("max_context")) != (settings.model, sampling.max_context):
+        return settings, sampling
+    template = read_if_there(run.model / "chat_template.jinja") or b""
+    if stored.get("chat_template", "auto") == "auto" and is_ours(template.decode(errors="replace")):
+        settings = replace(settings, chat_template="chatml")
+    most = sampling.max_reply_tokens or stored.get("max_reply_tokens", 0)
+    return settings, replace(sampling, max_reply_tokens=most)
+
+
+def make_tokenizer_portable(path: Path) -> None:
+    """Respells a `tokenizer_config.json` of transformers 5, so that version 4 reads it too."""
+    config = json.loads(path.read_bytes())
+    if isinstance(config.get("extra_special_tokens"), list):
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    # Under this class, each version takes tokenizer.json as it is.
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    config["model_input_names"] = ["input_ids", "attention_mask"]
+    path.write_text(json.dumps(config, indent=2))
+
+
+def keep_compilations() -> None:
+    """In the user's cache folder, unless JAX has been given another."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
+        if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+            jax.config.update("jax_compilation_cache_max_size", COMPILE_CACHE_BYTES)
+
+
+def _make_tiny(folder: Path) -> None:
+    """The leader makes it, and hands its files to the others."""
+    if multihost.leads():
+        make_tiny_model(folder)
+    else:
+        wait_for_all()  # as saving its weights does
+    files = multihost.decide(lambda: {each.name: each.read_bytes() for each in folder.iterdir()})
+    for name, data in files.items():
+        (folder / Path(name).name).write_bytes(data)

@@ -1,0 +1,229 @@
+"""Lays requests out as the arrays of a device call, and takes its results back."""
+
+import array
+import asyncio
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from numpy.typing import NDArray
+
+from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.model.hf_io import gathered
+from whiffletree.engine.parallel.mesh import first_tensor_group, on_cpu, sharding
+from whiffletree.engine.sampler import decode
+from whiffletree.engine.sampler.attention_plan import Plan, Reading, Row, plan_reads
+from whiffletree.engine.sampler.prefix_cache import PrefixCache
+from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.proxy.sampler import Sample, SampleRequest
+
+
+class _Shapes(NamedTuple):
+    """One shape for each kind of call: XLA rounds differently in another, and which shape a token
+    met would depend on when its request arrived."""
+
+    running: int
+    decode_rows: int
+    decode_reading: Reading
+    least_steps: int
+    """Decoding steps between host visits, even when requests are waiting."""
+    most_steps: int
+    prefill_rows: int
+    prefill_tokens: int
+    prefill_reading: Reading
+
+
+# An accelerator pays less than a CPU for padding, and more for every launch and host visit.
+# With one size of shared read, a CPU's results do not depend on who else is in the batch.
+_CPU_SHAPES = _Shapes(96, 64, Reading(64, (4,), 32, 16), 1, 16, 16, 16, Reading(64, (1,), 8, 8))
+_ACCELERATOR_SHAPES = _Shapes(
+    128, 64, Reading(256, (64, 8, 1), 2048, 128), 8, 16, 16, 128, Reading(1024, (1,), 16, 16)
+)
+_STOPS = 4
+"""Stop tokens that the device knows of. What it draws after any other is discarded."""
+
+
+@dataclasses.dataclass(eq=False)
+class Running:
+    request: SampleRequest
+    result: asyncio.Future[Sample]
+    path: array.array[int] = dataclasses.field(default_factory=lambda: array.array("i"))
+    ids: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+
+    @property
+    def tokens_left(self) -> int:
+        return self.request.max_tokens - len(self.ids)
+
+    @property
+    def ended(self) -> bool:
+        return not self.tokens_left or bool(self.ids and self.ids[-1] in self.request.stop_ids)
+
+
+type Piece = tuple[Running, int, int]
+"""A request, and the range of its path to compute."""
+type Group = list[Running]
+"""Requests with the same path and temperature, which therefore share logits."""
+
+
+def abstract_arguments(
+    model: Decoder, mesh: Mesh, max_context: int, cache_tokens: int
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Those that a `Device` gives `decode.extend` and `decode.decode`, to compile them ahead."""
+    shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
+    slots, back = max(cache_tokens, max_context), decode.looks_back(model)
+    pool = decode.abstract_pool(model, slots, mesh)
+
+    def array(*shape: int, dtype: Any = np.int32) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh))
+
+    def plan(reading: Reading, count: int) -> Any:
+        one = plan_reads([Row([0], 0)], reading, count, max_context, slots)
+        return jax.tree.map(lambda x: array(*x.shape), one)
+
+    count, width = shapes.prefill_rows, shapes.prefill_tokens
+    tokens = array(count, width), array(count, width), array(count, back + width)
+    prefill = model, pool, *tokens, plan(shapes.prefill_reading, count), mesh
+    rows, running, steps = shapes.decode_rows, shapes.running, shapes.most_steps
+    computed, temperature = array(rows, dtype=bool), array(rows, dtype=np.float32)
+    tips = decode.Tips(array(rows), array(rows), array(rows, back + steps), computed, temperature)
+    seeds, stops = array(running, 2, dtype=np.uint32), array(running, _STOPS)
+    draws = decode.Draws(array(running), seeds, array(running), array(running), stops)
+    return prefill, (model, pool, tips, draws, plan(shapes.decode_reading, rows), 1, steps, mesh)
+
+
+class Device:
+    """The weights and the pool, and which token each slot holds."""
+
+    def __init__(self, model: Decoder, mesh: Mesh, max_context: int, slots: int) -> None:
+        self._mesh = first_tensor_group(mesh)
+        self._model = gathered(model, self._mesh)
+        self._max_context, self._slots = max_context, slots
+        self.shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
+        self.computed_tokens = 0
+        self._empty()
+
+    def reset(self) -> None:
+        del self._pool  # a failed call may have consumed it, and two may not fit
+        self._empty()
+
+    def free(self) -> None:
+        del self._pool, self._model
+
+    def routes_of(self, each: Running) -> bytes:
+        return self._routes[each.path[each.request.routes_from : -1]].tobytes()
+
+    def _empty(self) -> None:
+        self.cache = PrefixCache(self._slots)
+        self._pool = decode.empty_pool(self._model, self._slots, self._mesh)
+        # By slot, with one more for the padding.
+        self._routes = np.zeros((self._slots + 1, self._model.architecture.route_width), "<u2")
+
+    def prefill(self, pieces: Sequence[Piece]) -> None:
+        shapes, back = self.shapes, decode.looks_back(self._model)
+        count, width = shapes.prefill_rows, shapes.prefill_tokens
+        tokens, positions = np.zeros((2, count, width), np.int32)
+        for row, (each, start, stop) in enumerate(pieces):
+            own = each.path[start:stop]
+            tokens[row, : len(own)] = self.cache.token[own]
+            positions[row, : len(own)] = np.arange(start, stop)
+            self.cache.computed[own] = True
+            self.computed_tokens += len(own)
+        rows = [Row(each.path[:stop], 0) for each, _, stop in pieces]
+        window = self._window(rows, [start for _, start, _ in pieces], count, width)
+        plan = self._plan(rows, shapes.prefill_reading, count)
+        self._pool, routes = decode.extend(
+            self._model, self._pool, tokens, positions, window, plan, self._mesh
+        )
+        if routes.size:
+            self._routes[window[:, back:]] = routes
+        jax.block_until_ready(self._pool)
+
+    def generate(self, groups: Sequence[Group], steps: int) -> int:
+        """Returns how many steps it took."""
+        shapes, cache, count = self.shapes, self.cache, self.shapes.decode_rows
+        token, position = np.zeros((2, count), np.int32)
+        computed, temperature = np.ones(count, bool), np.ones(count, np.float32)
+        rows, spares, taken, trails = [], [], set(), False
+        for row, group in enumerate(groups):
+            path, request = group[0].path, group[0].request
+            # Below a token with children, the next one may be stored already: the host must look.
+            leads = (tip := path[-1]) not in taken and cache.is_leaf(tip)
+            most = min(steps, max(each.tokens_left for each in group)) if leads else 1
+            trails |= not leads
+            spares.append(cache.borrow(most - 1))
+            rows.append(Row(path + array.array("i", spares[-1]), len(request.prompt_ids)))
+            token[row], position[row] = cache.token[tip], len(path) - 1
+            computed[row], temperature[row] = cache.computed[tip], request.temperature
+            cache.computed[tip] = True
+            taken.add(tip)
+        window = self._window(rows, position.tolist(), count, shapes.most_steps)
+        self._pool, *drawn = decode.decode(
+            self._model,
+            self._pool,
+            decode.Tips(token, position, window, computed, temperature),
+            self._draws(groups, [len(each) + 1 for each in spares]),
+            self._plan(rows, shapes.decode_reading, count),
+            1 if trails else shapes.least_steps,
+            shapes.most_steps,
+            self._mesh,
+        )
+        tokens, logprobs, routes = jax.device_get(drawn)
+        if not np.isfinite(logprobs[tokens >= 0]).all():
+            raise InfrastructureError("the model's logits are not finite")
+        replies = zip(tokens.T.tolist(), logprobs.T.tolist(), strict=True)
+        for row, (group, spare) in enumerate(zip(groups, spares, strict=True)):
+            tip = group[0].path[-1]
+            used = self._take(group, list(itertools.islice(replies, len(group))), spare)
+            skipped = int(computed[row])
+            self._routes[[tip, *spare[:used]][skipped:]] = routes[skipped : used + 1, row]
+            self.computed_tokens += used + 1 - skipped
+        return int((tokens >= 0).any(1).sum())
+
+    def _draws(self, groups: Sequence[Group], steps: Sequence[int]) -> decode.Draws:
+        count = self.shapes.running
+        rows, drawn, most = np.zeros((3, count), np.int32)
+        seeds, stops = np.zeros((count, 2), np.uint32), np.full((count, _STOPS), -1, np.int32)
+        seated = ((row, each) for row, group in enumerate(groups) for each in group)
+        for at, (row, each) in enumerate(seated):
+            rows[at], drawn[at], most[at] = row, len(each.ids), min(steps[row], each.tokens_left)
+            seeds[at] = divmod(each.request.seed % 2**64, 2**32)
+            known = sorted(each.request.stop_ids)[:_STOPS]
+            stops[at, : len(known)] = known
+        return decode.Draws(rows, seeds, drawn, most, stops)
+
+    def _take(
+        self, group: Group, replies: Sequence[tuple[list[int], list[float]]], spare: list[int]
+    ) -> int:
+        """Gives a row's draws to its requests. Returns how many spare slots it filled."""
+        drawn = [[token for token in tokens if token >= 0] for tokens, _ in replies]
+        filled, parent = max(drawn, key=len)[:-1], group[0].path[-1]
+        for slot, token in zip(spare, filled, strict=False):
+            self.cache.attach(slot, parent, token, computed=True)
+            parent = slot
+        self.cache.give_back(spare[len(filled) :])
+        self.cache.touch(spare[: len(filled)])
+        for each, tokens, (_, logprobs) in zip(group, drawn, replies, strict=True):
+            for token, logprob in zip(tokens, logprobs, strict=False):
+                if not each.ended:
+                    each.ids.append(token)
+                    each.logprobs.append(logprob)
+                    each.path.append(self.cache.child(each.path[-1], token))
+        return len(filled)
+
+    def _window(
+        self, rows: Sequence[Row], starts: Sequence[int], count: int, width: int
+    ) -> NDArray[np.int32]:
+        back = decode.looks_back(self._model)
+        window = np.full((count, back + width), self._slots, np.int32)
+        for at, (row, start) in enumerate(zip(rows, starts, strict=False)):
+            near, missing = row.path[max(0, start - back) :], max(0, back - start)
+            window[at, missing : missing + len(near)] = near
+        return window
+
+    def _plan(self, rows: Sequence[Row], reading: Reading, count: int) -> Plan:
+        return plan_reads(rows, reading, count, self._max_context, self._slots)

@@ -1,0 +1,1 @@
+"""From a tree to an update: packing, advantages, losses, the step and checkpoints."""

@@ -1,0 +1,294 @@
+"""From a shard to updates: which rows count, with what weight, under which loss."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.kernels.tree_attention import TILE
+from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel.mesh import packs_at_once
+from whiffletree.engine.trainer import step as train_step
+from whiffletree.engine.trainer.advantages import (
+    RowNumbers,
+    episode_of_row,
+    generalised_advantages,
+    group_advantages,
+    trained_rows,
+)
+from whiffletree.engine.trainer.flops import gradient_flops, work_of
+from whiffletree.engine.trainer.losses import grpo_loss, sft_loss, value_loss
+from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
+from whiffletree.engine.trainer.step import CriticState, Pass, TrainState, Weights
+from whiffletree.proxy.errors import InputError
+from whiffletree.rollout.shards import Shard
+from whiffletree.rollout.tree import Floats
+
+type Metrics = dict[str, float]
+
+
+class _Minibatch(NamedTuple):
+    batches: list[TreeBatch]
+    row_count: int
+    """What its loss is divided by. The packs may leave out rows that add nothing to the sum."""
+
+
+def pack_length(settings: TrainConfig) -> int:
+    longest = settings.rollouts.sampling.max_context
+    return settings.pack_tokens or math.ceil(longest / TILE) * TILE
+
+
+def check_packs(settings: TrainConfig, mesh: Mesh) -> None:
+    length, longest = pack_length(settings), settings.rollouts.sampling.max_context
+    grain = math.lcm(TILE, mesh.shape["sequence"])
+    if length % grain or length < longest:
+        raise InputError(
+            f"--pack_tokens={length}: must be a multiple of {grain}, and at least "
+            f"--max_context={longest}"
+        )
+
+
+def initial_state(model: Decoder, settings: TrainConfig, mesh: Mesh) -> TrainState:
+    """What step 1 begins with. From an `abstract_decoder`, its shapes and shardings alone."""
+    state = train_step.fresh_state(model, mesh)
+    if settings.algorithm != "ppo":
+        return state
+    return state._replace(
+        critic=train_step.fresh_critic(model, settings.critic == "separate", mesh)
+    )
+
+
+def learn(
+    state: TrainState,
+    shard: Shard,
+    step: int,
+    reference: Decoder | None,
+    settings: TrainConfig,
+    mesh: Mesh,
+) -> tuple[TrainState, Metrics]:
+    """Takes a step, counted from 1, of `settings.algorithm`. The old state's memory is reused."""
+    if not len(trained_rows(shard, settings.objective)):
+        names = "loss", "logprob_gap", "gradient_norm", "skipped_updates"
+        return state, dict.fromkeys((*names, "packed_tokens", "padding_share", "model_flops"), 0)
+    match settings.algorithm:
+        case "sft":
+            return sft_step(state, shard, settings.learning_rate, settings, mesh)
+        case "grpo":
+            return grpo_step(state, shard, reference, settings, mesh)
+        case "ppo":
+            return ppo_step(state, shard, step, reference, settings, mesh)
+
+
+def passes(settings: TrainConfig, mesh: Mesh) -> tuple[Pass, Pass]:
+    """The policy's and the critic's."""
+    temperature = settings.rollouts.sampling.temperature
+    how = Pass(grpo_loss, settings.objective, temperature, mesh, settings.remat)
+    if settings.algorithm == "sft":
+        how = how._replace(loss=sft_loss, temperature=1.0)
+    return how, how._replace(loss=value_loss)
+
+
+def sft_step(
+    state: TrainState, shard: Shard, rate: float, settings: TrainConfig, mesh: Mesh
+) -> tuple[TrainState, Metrics]:
+    rows, ones = trained_rows(shard, settings.objective), np.ones_like(shard.tree.rows.logprob)
+    batches = _packed(shard, rows, ones, len(rows), settings, mesh).batches
+    how = Pass(sft_loss, settings.objective, 1.0, mesh, settings.remat)
+    found = train_step.gradient(_for_compute(state.model, settings, mesh), batches, len(rows), how)
+    state, norm = train_step.update(state, found.total, rate, settings.optimiser)
+    outcome = {"gradient_norm": norm, "skipped_updates": int(not math.isfinite(norm))}
+    sizes = _sizes([_Minibatch(batches, len(rows))], [state.model], mesh)
+    return state, found.metrics | outcome | sizes
+
+
+def grpo_step(
+    state: TrainState, shard: Shard, reference: Decoder | None, settings: TrainConfig, mesh: Mesh
+) -> tuple[TrainState, Metrics]:
+    rows, call = trained_rows(shard, settings.objective), shard.tree.rows.call
+    advantage = group_advantages(shard, rows, settings.objective)[episode_of_row(shard)]
+    minibatches = []
+    for part in _split(shard, rows, settings.minibatches):
+        # Without a KL term, a row of zero advantage counts in the mean but need not be computed.
+        computed = part if settings.objective.kl_weight else part[advantage[part] != 0]
+        if not len(computed):  # one call still shows whether trainer and sampler agree
+            computed = part[call[part] == call[part[0]]]
+        minibatches.append(_packed(shard, computed, advantage, len(part), settings, mesh))
+    state, metrics = _improve_policy(state, minibatches, reference, settings, mesh)
+    return state, metrics | _sizes(minibatches, [state.model] * settings.epochs, mesh)
+
+
+def ppo_step(
+    state: TrainState,
+    shard: Shard,
+    step: int,
+    reference: Decoder | None,
+    settings: TrainConfig,
+    mesh: Mesh,
+) -> tuple[TrainState, Metrics]:
+    """The critic learns first. Advantages use its values from before it did."""
+    assert state.critic is not None
+    objective, (of_policy, of_critic) = settings.objective, passes(settings, mesh)
+    rows, values = trained_rows(shard, objective), np.zeros_like(shard.tree.rows.logprob)
+    parts = _split(shard, rows, settings.minibatches)
+    minibatches = [_packed(shard, part, values, len(part), settings, mesh) for part in parts]
+    policy = _for_compute(state.model, settings, mesh) if state.critic.model.body is None else None
+
+    # At lambda = 1 the returns do not depend on the values, which can wait for a gradient's pass.
+    old = _outputs(
+        state.critic.model, minibatches, of_critic, settings, objective.gae_lambda == 1, policy
+    )
+    values = _by_row(minibatches, old, len(values))
+    returns = generalised_advantages(shard, rows, values, objective) + values
+    rate = settings.critic_learning_rate
+    critic, judged, old = _descend(
+        state.critic, _given(minibatches, returns), old, rate, of_critic, settings, policy=policy
+    )
+    del policy
+    values = _by_row(minibatches, old, len(values))
+    minibatches = _given(minibatches, generalised_advantages(shard, rows, values, objective))
+
+    state = state._replace(critic=critic)
+    learners: list[Weights] = [critic.model]
+    if step > settings.critic_warmup_steps:
+        state, metrics = _improve_policy(state, minibatches, reference, settings, mesh)
+        learners.append(state.model)
+    else:  # one pass still shows whether trainer and sampler agree
+        model = _for_compute(state.model, settings, mesh)
+        gap = train_step.gradient(model, minibatches[0].batches[:1], 1, of_policy).metrics
+        metrics = dict.fromkeys(("loss", "gradient_norm", "skipped_updates"), 0)
+        metrics["logprob_gap"] = gap["logprob_gap"]
+    spread = float(returns[rows].var())
+    return state, metrics | _sizes(minibatches, learners * settings.epochs, mesh) | {
+        "loss": metrics["loss"] + judged["loss"],
+        "skipped_updates": metrics["skipped_updates"] + judged["skipped_updates"],
+        "value_loss": judged["loss"],
+        "value_clipped": judged["clipped"],
+        "value_mean": float(values[rows].mean()),
+        "explained_variance": 1 - float((returns - values)[rows].var()) / spread if spread else 0,
+        "critic_gradient_norm": judged["gradient_norm"],
+    }
+
+
+def _improve_policy(
+    state: TrainState,
+    minibatches: Sequence[_Minibatch],
+    reference: Decoder | None,
+    settings: TrainConfig,
+    mesh: Mesh,
+) -> tuple[TrainState, Metrics]:
+    how, _ = passes(settings, mesh)
+    anchors = None if reference is None else _outputs(reference, minibatches, how, settings, False)
+    old = _outputs(state.model, minibatches, how, settings, True)
+    return _descend(state, minibatches, old, settings.learning_rate, how, settings, anchors)[:2]
+
+
+def _outputs(
+    weights: Weights,
+    minibatches: Sequence[_Minibatch],
+    how: Pass,
+    settings: TrainConfig,
+    skip_first: bool,
+    policy: Decoder | None = None,
+) -> list[list[Array]]:
+    """The first minibatch's gradient is taken at these very weights, and yields its outputs too."""
+    if wanted := minibatches[skip_first:]:
+        weights = _for_compute(weights, settings, how.mesh)
+    found = [train_step.outputs(weights, each.batches, how, policy) for each in wanted]
+    return [[], *found] if skip_first else found
+
+
+def _descend[State: (TrainState, CriticState)](
+    state: State,
+    minibatches: Sequence[_Minibatch],
+    old: Sequence[list[Array]],
+    rate: float,
+    how: Pass,
+    settings: TrainConfig,
+    anchors: Sequence[list[Array]] | None = None,
+    policy: Decoder | None = None,
+) -> tuple[State, Metrics, list[list[Array]]]:
+    """An update for each minibatch in each epoch. Also returns `old`, with its gap filled.
+
+    The metrics are means over the first epoch's rows, but `clipped` is the last epoch's.
+    """
+    old, row_count = list(old), sum(each.row_count for each in minibatches)
+    epochs: list[Metrics] = []
+    skipped = 0
+    for _ in range(settings.epochs):
+        means: Metrics = {}
+        epochs.append(means)
+        for index, (batches, count) in enumerate(minibatches):
+            weights = _for_compute(state.model, settings, how.mesh)
+            anchor = anchors[index] if anchors else None
+            total, metrics, outputs = train_step.gradient(
+                weights, batches, count, how, old[index], anchor, policy
+            )
+            del weights
+            state, norm = train_step.update(state, total, rate, settings.optimiser)
+            del total
+            old[index] = old[index] or outputs
+            skipped += not math.isfinite(norm)
+            for name, value in (metrics | {"gradient_norm": norm}).items():
+                means[name] = means.get(name, 0) + value * (count / row_count)
+    return state, epochs[0] | {"clipped": epochs[-1]["clipped"], "skipped_updates": skipped}, old
+
+
+def _split(shard: Shard, rows: RowNumbers, count: int) -> list[RowNumbers]:
+    """Runs of whole episodes, in the shard's order, in which neighbours share the most prefix."""
+    episode = episode_of_row(shard)[rows]
+    runs = np.array_split(np.unique(episode), count)
+    return [rows[np.isin(episode, run)] for run in runs if len(run)]
+
+
+def _packed(
+    shard: Shard,
+    rows: RowNumbers,
+    signal: Floats,
+    row_count: int,
+    settings: TrainConfig,
+    mesh: Mesh,
+) -> _Minibatch:
+    shape = pack_length(settings), packs_at_once(mesh), multihost.own_packs(mesh)
+    return _Minibatch(pack_tree(shard.tree, rows, signal, *shape), row_count)
+
+
+def _given(minibatches: Sequence[_Minibatch], signal: Floats) -> list[_Minibatch]:
+    """The same packs, with another advantage, or a return, on each row."""
+
+    def refilled(batch: TreeBatch) -> TreeBatch:
+        return dataclasses.replace(batch, row_advantage=signal[batch.row] * batch.row_used)
+
+    return [each._replace(batches=list(map(refilled, each.batches))) for each in minibatches]
+
+
+def _by_row(minibatches: Sequence[_Minibatch], outputs: Sequence[list[Array]], size: int) -> Floats:
+    """From the packs' targets back to the shard's rows; 0 where there is no output."""
+    values = np.zeros(size, np.float32)
+    for minibatch, found in zip(minibatches, outputs, strict=True):
+        for batch, per_target in zip(minibatch.batches, found, strict=False):
+            np.put(values, *train_step.by_row(batch, per_target))
+    return values
+
+
+def _for_compute[W: Weights](weights: W, settings: TrainConfig, mesh: Mesh) -> W:
+    return train_step.cast(weights, train_step.compute_dtype(settings.policy.dtype, mesh))
+
+
+def _sizes(minibatches: Sequence[_Minibatch], learners: Sequence[Weights], mesh: Mesh) -> Metrics:
+    """`learners` has an entry for each gradient that was taken over all the packs."""
+    batches = [batch for each in minibatches for batch in each.batches]
+    packed = sum(batch.token.shape[1] for batch in batches) * packs_at_once(mesh)
+    work, flops = work_of(batches, mesh), 0
+    for each in learners:
+        if isinstance(each, Decoder):
+            flops += gradient_flops(each.architecture, work)
+        elif each.body:
+            flops += gradient_flops(each.body.architecture, work._replace(targets=0))
+    padding = 1 - work.tokens / packed
+    return {"packed_tokens": packed, "padding_share": padding, "model_flops": float(flops)}

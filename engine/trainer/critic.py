@@ -1,0 +1,40 @@
+"""PPO's critic: the value of the context from which each token was sampled."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+
+from whiffletree.engine.model.decoder import Decoder, weight_table
+from whiffletree.engine.trainer.forward import tree_hidden
+from whiffletree.engine.trainer.packing import TreeBatch
+
+
+class Critic(NamedTuple):
+    body: Decoder | None
+    """With none, the head reads the policy's hidden states, and sends no gradient into them."""
+    head: Array
+    bias: Array
+
+
+def body_from(policy: Decoder, copy: Callable[[Any], Any]) -> Decoder:
+    """The policy without its output matrix, for which a critic has no use."""
+    arrays = {each: policy.weight(name) for name, each in weight_table(policy.architecture).items()}
+    headless = dataclasses.replace(policy.architecture, tied_embedding=True)
+    return Decoder.made(headless, lambda weight: copy(arrays[weight]), policy.base)
+
+
+def target_values(
+    critic: Critic, policy: Decoder | None, batch: TreeBatch, mesh: Mesh, remat: bool
+) -> Array:
+    if critic.body is None:
+        assert policy is not None
+        hidden = tree_hidden(jax.lax.stop_gradient(policy), batch, mesh, remat)
+    else:  # its routers are its own, so it does not replay the sampler's choice of experts
+        hidden = tree_hidden(critic.body, dataclasses.replace(batch, routes=None), mesh, remat)
+    values = jnp.einsum("ptd,d->pt", hidden, critic.head, preferred_element_type=jnp.float32)
+    return jnp.take_along_axis(values + critic.bias, batch.source, axis=1)

@@ -1,0 +1,74 @@
+"""How much work packs hold, and a profile of chosen steps."""
+
+import contextlib
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.decoder import Weight, base_table, weight_table
+from whiffletree.engine.parallel import multihost
+from whiffletree.engine.trainer.packing import TreeBatch
+from whiffletree.engine.trainer.step import fetched
+from whiffletree.proxy.errors import InputError
+from whiffletree.rollout.filesystem import Place, whole_folder
+
+
+class Work(NamedTuple):
+    """Padding counts for nothing."""
+
+    tokens: int
+    pairs: int
+    """Of a query and a key that it sees."""
+    targets: int
+
+
+def work_of(batches: Sequence[TreeBatch], mesh: Mesh) -> Work:
+    """In every host's packs. Each process of a pod must call it."""
+    own = np.sum(
+        [(b.nodes, b.position.sum(1, np.int64) + b.nodes, b.targets) for b in batches], axis=0
+    )
+    # Devices hold 32 bits, and a long path has more pairs than that.
+    halves: list[Any] = [half.T.astype(np.int32) for half in np.divmod(own, 2**24)]
+    high, low = (fetched(half).sum(0, np.int64) for half in multihost.placed(halves, mesh))
+    return Work(*(high * 2**24 + low).tolist())
+
+
+def gradient_flops(a: Architecture, work: Work) -> int:
+    """Of a forward and a backward pass, with nothing recomputed.
+
+    A product with a weight is made three times, or twice if the weight is frozen.
+    """
+
+    def per_token(name: str, weight: Weight) -> int:
+        size = math.prod(weight.shape) if weight.stacked and len(weight.shape) > 2 else 0
+        return size // a.experts * a.experts_per_token if name.startswith("expert_") else size
+
+    trained = weight_table(a)
+    layers = sum(
+        (6 if name in trained else 4) * per_token(name, weight)
+        for name, weight in (base_table(a) | trained).items()
+    )
+    attention = 12 * len(a.attention_layers) * a.heads * a.head_dim
+    head = (4 if a.adapter else 6) * a.vocabulary * a.width
+    return layers * work.tokens + attention * work.pairs + head * work.targets
+
+
+def profiled_steps(spec: str) -> set[int]:
+    numbers = list(filter(None, map(str.strip, spec.split(","))))
+    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", each) for each in numbers):
+        raise InputError(f"--profile_steps={spec}: write steps, counted from 1, as 3,10")
+    return set(map(int, numbers))
+
+
+@contextlib.contextmanager
+def profiling(folder: Place) -> Iterator[None]:
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0  # a record of every Python call would distort the step
+    with whole_folder(folder) as local, jax.profiler.trace(local, profiler_options=options):
+        yield

@@ -1,0 +1,252 @@
+"""The step: gradients summed over packs, then one AdamW update of float32 weights."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+from numpy.typing import NDArray
+
+from whiffletree.engine.config import ObjectiveConfig, OptimiserConfig
+from whiffletree.engine.model.decoder import Decoder, completed, trainable
+from whiffletree.engine.model.hf_io import shardings
+from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel.mesh import PACKS, on_cpu, sharding
+from whiffletree.engine.trainer.critic import Critic, body_from, target_values
+from whiffletree.engine.trainer.forward import target_logprobs
+from whiffletree.engine.trainer.losses import RowInputs
+from whiffletree.engine.trainer.packing import TreeBatch
+
+type Loss = Callable[[RowInputs, ObjectiveConfig], tuple[Array, dict[str, Array]]]
+type Weights = Decoder | Critic
+
+
+class CriticState(NamedTuple):
+    model: Critic
+    adam: Any
+
+
+class TrainState(NamedTuple):
+    """All that training changes, and so all that a checkpoint must hold."""
+
+    model: Decoder
+    adam: Any
+    critic: CriticState | None = None
+
+
+class Pass(NamedTuple):
+    """What a pass over the packs needs to know besides the weights."""
+
+    loss: Loss
+    objective: ObjectiveConfig
+    temperature: float
+    mesh: Mesh
+    remat: bool
+
+
+class Gradient(NamedTuple):
+    total: Weights
+    metrics: dict[str, float]
+    """`loss` is over the step's rows; the others are means over the rows in the packs."""
+    logprobs: list[Array]
+    """Of each batch's targets; from a critic, their values."""
+
+
+def compute_dtype(name: str, mesh: Mesh) -> DTypeLike:
+    return jnp.dtype({"auto": "float32" if on_cpu(mesh) else "bfloat16"}.get(name, name))
+
+
+def cast[W: Weights](model: W, dtype: DTypeLike) -> W:
+    """The same arrays, not a copy, if they have that type already."""
+    converted: W = jax.tree.map(lambda array: array.astype(dtype), model)
+    return converted
+
+
+def fresh_state(model: Decoder, mesh: Mesh) -> TrainState:
+    return TrainState(model, _fresh_adam(model, mesh))
+
+
+def fresh_critic(policy: Decoder, separate: bool, mesh: Mesh) -> CriticState:
+    """Its head is zero, and so is every value."""
+    body = (
+        body_from(policy, jnp.copy if _is_real(policy) else lambda x: x.update())
+        if separate
+        else None
+    )
+    head, bias = (
+        _zero(shape, jnp.float32, sharding(mesh), _is_real(policy))
+        for shape in ((policy.architecture.width,), ())
+    )
+    critic = Critic(body, head, bias)
+    return CriticState(critic, _fresh_adam(critic, mesh))
+
+
+def _fresh_adam(model: Weights, mesh: Mesh) -> Any:
+    count = _zero((), jnp.int32, sharding(mesh), _is_real(model))
+    return optax.ScaleByAdamState(count, zero_gradient(model), zero_gradient(model))
+
+
+def zero_gradient[W: Weights](model: W) -> W:
+    real = _is_real(model)
+    zeros: W = jax.tree.map(
+        lambda x: _zero(x.shape, jnp.float32, x.sharding, real), trainable(model)
+    )
+    return zeros
+
+
+def _is_real(model: Weights) -> bool:
+    return not isinstance(jax.tree.leaves(trainable(model))[0], jax.ShapeDtypeStruct)
+
+
+def _zero(shape: tuple[int, ...], dtype: DTypeLike, where: NamedSharding, real: bool) -> Any:
+    if real:
+        return jnp.zeros(shape, dtype, device=where)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
+
+
+def outputs(
+    model: Weights, batches: Sequence[TreeBatch], how: Pass, policy: Decoder | None = None
+) -> list[Array]:
+    """Log-probs or values of each batch's targets. `policy` is for a critic that has no body."""
+    return [forward(model, policy, multihost.placed(each, how.mesh), how) for each in batches]
+
+
+def fetched(array: Array) -> NDArray[Any]:
+    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
+
+
+def by_row(batch: TreeBatch, per_target: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The numbers of the rows in every host's packs, and the output for each."""
+    fields = multihost.placed(
+        [batch.row, batch.row_target, batch.row_used], per_target.sharding.mesh
+    )
+    row, target, used = map(fetched, fields)
+    return row[used], np.take_along_axis(fetched(per_target), target, 1)[used]
+
+
+def gradient(
+    model: Weights,
+    batches: Sequence[TreeBatch],
+    row_count: int,
+    how: Pass,
+    old: Sequence[Array] | None = None,
+    reference: Sequence[Array] | None = None,
+    policy: Decoder | None = None,
+) -> Gradient:
+    """With no `old` outputs the pass is on-policy, and its own serve."""
+    total, all_sums, all_logprobs, packed = zero_gradient(model), [], [], 0
+    for index, batch in enumerate(batches):
+        placed, blank = multihost.placed(
+            (batch, np.zeros(batch.target.shape, np.float32)), how.mesh
+        )
+        known = (old[index] if old else blank, reference[index] if reference else blank)
+        scalars = np.bool_(not old), np.float32(row_count)
+        total, sums, found = accumulate(total, model, policy, placed, *known, *scalars, how)
+        packed += int(placed.row_used.sum())
+        all_sums.append(jax.device_get(sums))  # waiting also keeps one pack in memory at a time
+        all_logprobs.append(found)
+    metrics: dict[str, float] = collections.defaultdict(float)
+    for sums in all_sums:
+        for name, value in sums.items():
+            metrics[name] += float(value) / (1 if name == "loss" else max(1, packed))
+    return Gradient(total, dict(metrics), all_logprobs)
+
+
+def update[State: (TrainState, CriticState)](
+    state: State, total: Weights, rate: float, optimiser: OptimiserConfig
+) -> tuple[State, float]:
+    """The new state, which takes over the old one's memory, and the gradient's norm.
+
+    A gradient that is not finite changes nothing.
+    """
+    norm = float(_norm(total))
+    if math.isfinite(norm):
+        scale = np.float32(min(1, optimiser.max_gradient_norm / max(norm, 1e-30)))
+        own = trainable(state.model)
+        own, adam = apply(own, state.adam, total, np.float32(rate), scale, optimiser)
+        state = state._replace(model=completed(own, state.model), adam=adam)
+    return state, norm
+
+
+def _shardings(model: Weights, mesh: Mesh) -> Any:
+    if isinstance(model, Decoder):
+        return shardings(model.architecture, mesh)
+    body = None if model.body is None else _shardings(model.body, mesh)
+    return jax.tree.map(lambda _: sharding(mesh), model._replace(body=None))._replace(body=body)
+
+
+_norm = jax.jit(optax.tree.norm)
+
+
+# The three programs of a step follow. `planning` compiles them too.
+@functools.partial(jax.jit, static_argnames="how")
+def forward(model: Weights, policy: Decoder | None, batch: TreeBatch, how: Pass) -> Array:
+    if isinstance(model, Critic):
+        found = target_values(model, policy, batch, how.mesh, how.remat)
+    else:
+        found = target_logprobs(model, batch, jnp.float32(how.temperature), how.mesh, how.remat)
+    pinned: Array = jax.lax.with_sharding_constraint(found, sharding(how.mesh, PACKS))
+    return pinned
+
+
+@functools.partial(jax.jit, static_argnames="how", donate_argnames="total")
+def accumulate(
+    total: Weights,
+    model: Weights,
+    policy: Decoder | None,
+    batch: TreeBatch,
+    old: Array,
+    reference: Array,
+    on_policy: Array,
+    row_count: Array,
+    how: Pass,
+) -> tuple[Weights, dict[str, Array], Array]:
+    def of_rows(per_target: Array) -> Array:
+        picked = jnp.take_along_axis(per_target, batch.row_target, axis=1)
+        return jnp.where(batch.row_used, picked, 0)
+
+    def summed(per_row: Array) -> Array:
+        return jnp.where(batch.row_used, per_row, 0).sum()
+
+    def loss(own: Weights) -> tuple[Array, tuple[dict[str, Array], Array]]:
+        found = forward(completed(own, model), policy, batch, how)
+        before = jnp.where(on_policy, jax.lax.stop_gradient(found), old)
+        rows = RowInputs(
+            of_rows(found),
+            of_rows(before),
+            batch.row_sampler_logprob,
+            of_rows(reference),
+            batch.row_advantage,
+        )
+        losses, metrics = how.loss(rows, how.objective)
+        return summed(losses) / row_count, (jax.tree.map(summed, metrics), found)
+
+    (value, (sums, found)), addition = jax.value_and_grad(loss, has_aux=True)(trainable(model))
+    total = jax.lax.with_sharding_constraint(
+        jax.tree.map(jnp.add, total, addition), _shardings(model, how.mesh)
+    )
+    return total, {**sums, "loss": value}, found
+
+
+@functools.partial(jax.jit, static_argnames="optimiser", donate_argnames=("model", "moments"))
+def apply(
+    model: Weights,
+    moments: Any,
+    total: Weights,
+    rate: Array,
+    scale: Array,
+    optimiser: OptimiserConfig,
+) -> tuple[Weights, Any]:
+    adam = optax.scale_by_adam(optimiser.adam_beta1, optimiser.adam_beta2)
+    direction, moments = adam.update(optax.tree.scale(scale, total), moments)
+    direction = optax.tree.add_scale(direction, optimiser.weight_decay, model)
+    return optax.tree.add_scale(model, -rate, direction), moments

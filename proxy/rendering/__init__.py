@@ -1,0 +1,1 @@
+"""Messages to token ids and back, in the model's own template."""

@@ -1,0 +1,216 @@
+"""Chooses the chat template that a model is trained with, and that its export carries.
+
+It is the model's own, with what that lacks put around it. Its text is never edited.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any, Literal
+
+import jinja2
+import msgspec
+
+from whiffletree.proxy.chat import Message, Refusal, Tool, ToolCall
+from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.rendering.parser import read_reply
+from whiffletree.proxy.rendering.tool_formats import FORMATS, JSON, LLAMA, PYTHON, CallFormat
+
+type TemplateChoice = Literal["auto", "chatml"]
+
+CHATML, _PYTHON_CALLS, _LLAMA_CALLS, _TURN_BY_TURN = (
+    resources.files("whiffletree.proxy.rendering").joinpath(f"{name}.jinja").read_text("utf-8")
+    for name in ("chatml", "python_calls", "llama_calls", "turn_by_turn")
+)
+QUESTION, REPLY = Message("user", "question"), Message("assistant", "<the sampled reply>")
+_NO_THINKING = "{%- set enable_thinking = enable_thinking | default(false) -%}"
+_TOOL_WORDS = re.compile(r"\b(tools|tool_calls|functions|function_calls)\b")
+_TOOLS = (Tool("offered_tool", "Offered", {"type": "object", "properties": {}}),)
+_CALL = ToolCall("called_tool", {"key": "value"}, "call00001")
+_RESULT = Message("tool", "<a result>", tool_call_id=_CALL.id)
+_THOUGHT = "<a thought>"
+
+log = logging.getLogger(__name__)
+
+
+class Template(msgspec.Struct, frozen=True):
+    tokenizer: Any
+    text: str
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool] = (),
+        await_reply: bool = True,
+        thinking: bool | None = None,
+    ) -> str:
+        schemas = [{"type": "function", "function": msgspec.to_builtins(tool)} for tool in tools]
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    [_for_template(message) for message in messages],
+                    tools=schemas or None,
+                    chat_template=self.text,
+                    add_generation_prompt=await_reply,
+                    tokenize=False,
+                    **({} if thinking is None else {"enable_thinking": thinking}),
+                )
+            )
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise Refusal(f"the model's chat template rejects this request: {error}") from error
+
+    def shown(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
+        """A finished conversation; nothing if the template rejects it."""
+        try:
+            return self.render(messages, tools, await_reply=False)
+        except Refusal:
+            return ""
+
+    def after_reply(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
+        # A stand-in history keeps the cost of a turn apart from the length of the episode.
+        text = self.render((QUESTION, REPLY, *messages), thinking=thinking)
+        return text.partition(REPLY.content)[2]
+
+    def sampled(self, reply: Message) -> str:
+        """What a model writes to give this reply, with the end of its turn."""
+        whole = self.render((QUESTION, reply), await_reply=False)
+        return whole.removeprefix(self.render([QUESTION]))
+
+    def opening(self, thinking: bool | None = None) -> str:
+        """The end of a prompt from `<think>` on, if it opens the reasoning or skips it."""
+        found = re.search(r"<think>\s*(</think>\s*)?\Z", self.render([QUESTION], thinking=thinking))
+        return found[0] if found else ""
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the model is left to reason, as far as a template can tell."""
+        return "</think>" not in self.opening() and "think>" in self.text and not is_ours(self.text)
+
+    def after(self, preamble: str) -> "Template":
+        return Template(self.tokenizer, preamble + self.text)
+
+
+def is_ours(text: str) -> bool:
+    return CHATML.partition("\n")[0] in text
+
+
+def choose_template(
+    tokenizer: Any, thinking: bool, choice: TemplateChoice
+) -> tuple[Template, CallFormat]:
+    """Raises InputError for a template with a tool format that we cannot read or splice."""
+    own = tokenizer.chat_template or ""
+    if isinstance(own, dict):  # several, by name
+        own = own.get("tool_use") or own.get("default", "")
+    own = own if choice == "auto" else ""
+    template, written = _with_calls(Template(tokenizer, own))
+    if not written:
+        if _TOOL_WORDS.search(own):
+            raise _refused("writes tool calls in a format that is not supported")
+        log.info("The model is given our ChatML template, with its tool format.")
+        template, written = Template(tokenizer, _chatml(tokenizer)), JSON
+    try:
+        template = _splicing(template, thinking)
+    except Refusal as error:
+        raise _refused(f"cannot render a conversation with tools ({error})") from error
+    return template, written
+
+
+def _refused(cause: str) -> InputError:
+    return InputError(
+        f"the model's chat template {cause}; --chat_template=chatml trains it in ours instead"
+    )
+
+
+def _with_calls(own: Template) -> tuple[Template, CallFormat | None]:
+    if not own.text:
+        return own, None
+    written = _format_of(own)
+    if written is LLAMA and not own.shown(QUESTION, Message("assistant", tool_calls=(_CALL,) * 2)):
+        return own.after(_LLAMA_CALLS), written
+    # LFM2's first templates show tools, and leave it to the client to write out the calls.
+    if not written and own.tokenizer.backend_tokenizer.token_to_id(PYTHON.start) is not None:
+        return (completed := own.after(_PYTHON_CALLS)), _format_of(completed)
+    return own, written
+
+
+def _format_of(template: Template) -> CallFormat | None:
+    calling = Message("assistant", tool_calls=(_CALL,))
+    text = template.shown(QUESTION, calling, tools=_TOOLS)
+    if _TOOLS[0].name not in text:
+        return None
+    ending = template.shown(QUESTION, REPLY).partition(REPLY.content)[2]
+    reply, call = text.removesuffix(ending), ToolCall(_CALL.name, _CALL.arguments)
+    reply = reply.partition(_TOOLS[0].name)[2].rpartition(QUESTION.content)[2]
+    return next((f for f in FORMATS if call in read_reply(reply, _TOOLS, f).tool_calls), None)
+
+
+def _splicing(template: Template, thinking: bool) -> Template:
+    """One under which each prompt goes on from the one before it and its reply."""
+    default = "" if thinking or "think>" not in template.text else _NO_THINKING
+    can_skip = "</think>" in template.opening(thinking=False)
+    needs_switch = (default or template.opening()) and not can_skip
+    if not needs_switch and _splices(chosen := template.after(default)):
+        return chosen
+    if not _splices(chosen := _turn_by_turn(template).after(default)):
+        raise _refused("renders a turn differently once others follow it")
+    return chosen
+
+
+def _splices(template: Template) -> bool:
+    calling = Message("assistant", tool_calls=(_CALL,))
+    turns = [(calling, [_RESULT]), (calling, [_RESULT, QUESTION]), (REPLY, [QUESTION])]
+    if "</think>" not in template.opening():
+        thought = Message("assistant", REPLY.content, _THOUGHT)
+        if _THOUGHT not in template.shown(QUESTION, thought):  # it has no field for reasoning
+            thought = Message("assistant", f"<think>{_THOUGHT}</think>{REPLY.content}")
+        turns.insert(0, (thought, [QUESTION]))
+    ending = template.shown(QUESTION, REPLY).partition(REPLY.content)[2]
+    history = [Message("system", "<an instruction>"), QUESTION]
+    spliced = template.render(history, _TOOLS)
+    for reply, following in turns:
+        history += [reply, *following]
+        spliced += template.sampled(reply).removesuffix(ending) + template.after_reply(following)
+    return _RESULT.content in spliced and spliced == template.render(history, _TOOLS)
+
+
+def _turn_by_turn(own: Template) -> Template:
+    thought = own.shown(QUESTION, Message("assistant", REPLY.content, _THOUGHT))
+    around = re.search(rf"(<think>\s*){_THOUGHT}(\s*</think>\s*)", thought)
+    opening, skipped = own.opening(thinking=True), own.opening(thinking=False)
+    before, after = around.groups() if around else (opening or "<think>", "</think>")
+    think = {
+        "before": before,
+        "after": after,
+        "opening": opening,
+        "closed": skipped if "</think>" in skipped else before + after,
+        "by_default": "</think>" not in own.opening(),
+    }
+    # The empty strings keep the space at the template's ends as it is when it stands alone.
+    macro = '{% macro wt_own(messages, tools, add_generation_prompt) %}{{ "" }}'
+    macro += own.text.removesuffix("\n") + '{{ "" }}{% endmacro %}\n'
+    return Template(
+        own.tokenizer, f"{macro}{{% set wt_think = {json.dumps(think)} %}}{_TURN_BY_TURN}"
+    )
+
+
+def _chatml(tokenizer: Any) -> str:
+    text, backend = CHATML, tokenizer.backend_tokenizer
+    if backend.token_to_id("<|im_end|>") is None:
+        text = text.replace("<|im_end|>", tokenizer.eos_token)
+    if backend.encode("").ids[:1] == [tokenizer.bos_token_id]:
+        text = "{{- bos_token -}}" + text
+    return text
+
+
+def _for_template(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        fields["reasoning_content"] = fields["thinking"] = message.reasoning  # Qwen's, LFM2's
+    if message.tool_calls:
+        fields["tool_calls"] = [
+            {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+    return fields

@@ -1,0 +1,196 @@
+"""The ways in which models write tool calls. Each is read in linear time and never evaluated."""
+
+import ast
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from whiffletree.proxy.chat import Tool, ToolCall
+from whiffletree.proxy.limits import parse_json
+from whiffletree.proxy.rendering.schemas import allows
+
+
+class CallFormat(msgspec.Struct, frozen=True):
+    start: str
+    block: re.Pattern[str]
+    """Matches from an opening to the end of the calls that it opens."""
+    read: Callable[[re.Match[str], Sequence[Tool]], list[ToolCall]]
+    """Raises ValueError if they are malformed."""
+    broken: re.Pattern[str]
+    """Finds an opening, and reaches as far as its arguments may: a call quoted in them is none."""
+
+
+def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    listed = list(pairs)
+    if len(found := dict(listed)) < len(listed):
+        raise ValueError("a name is given twice")
+    return found
+
+
+def _value(text: str) -> Any:
+    parse_json(text)  # bounds the depth, and refuses what no reply could carry
+    return json.loads(text, object_pairs_hook=_once_each)
+
+
+def _read_json(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
+    match _value(block[1]):
+        case {"name": str(name), "arguments": dict(arguments), **rest} if not rest:
+            return [ToolCall(name, arguments)]
+        case {"name": str(name), **rest} if not rest:
+            return [ToolCall(name, {})]
+    raise ValueError("not a name with arguments")
+
+
+_JSON_STRING = r'"(?:[^"\\]++|\\.)*+"'
+JSON = CallFormat(
+    "<tool_call>",
+    re.compile(rf'<tool_call>((?:[^"<]++|{_JSON_STRING})*+)</tool_call>'),
+    _read_json,
+    re.compile(rf'(?s)<tool_call>(?:\s*+\{{\s*+"\w++"\s*+:(?:[^"<]++|{_JSON_STRING}|".*+)*+)?'),
+)
+"""Qwen2.5, Qwen3 and our ChatML: `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`."""
+
+_LLAMA_TAG = r"<\|python_tag\|>"
+_LLAMA_SEPARATOR = re.compile(rf"(?:[\s;]++|{_LLAMA_TAG})*+")
+LLAMA_ATTEMPT = re.compile(
+    rf'(?m){_LLAMA_TAG}|^ *+\{{\s*+(?:"type":\s*+"function",\s*+)?"name":[^,\n]*+,\s*+"parameters"'
+)
+"""Tells a call that went wrong from an answer that happens to be JSON."""
+
+
+def _read_llama(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
+    text, calls, at = block[0], [], 0
+    while (gap := _LLAMA_SEPARATOR.match(text, at)) and gap.end() < len(text):
+        try:
+            at = json.JSONDecoder().raw_decode(text, gap.end())[1]
+        except RecursionError as error:
+            raise ValueError("it nests too deep") from error
+        match _value(text[gap.end() : at]):
+            case {"name": str(name), "parameters": dict(arguments), **rest} | {
+                "name": str(name),
+                "arguments": dict(arguments),
+                **rest,
+            } if rest in ({}, {"type": "function"}):
+                calls.append(ToolCall(name, arguments))
+            case _:
+                raise ValueError("not a name with parameters")
+    if not calls:
+        raise ValueError("no call follows the tag")
+    return calls
+
+
+# Nothing closes a call, so calls start a line or follow the tag, and run to the reply's end.
+LLAMA = CallFormat(
+    "<|python_tag|>",
+    re.compile(r"(?s).++"),
+    _read_llama,
+    re.compile(rf'(?sm)(?:{_LLAMA_TAG}|^ *+\{{\s*+"(?:name|type|parameters|arguments)").*+'),
+)
+"""Llama 3.1 and later: `{"name": "f", "parameters": {"a": 1}}`, several with `;` between them."""
+
+_JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_STRING = "|".join(
+    rf"{q * 3}(?:[^{q}\\]++|\\.|{q}(?!{q * 2}))*+{q * 3}|{q}(?!{q * 2})(?:[^{q}\\]++|\\.)*+{q}"
+    for q in "'\""
+)
+_CALLEE = re.compile(r"\s*+([\w.:-]++)\s*+\(")
+_KEYWORD = re.compile(r"\s*+([\w.$-]++)\s*+=")  # tools have names such as `from` and `-i`
+_CLOSING = re.compile(r"\s*+\)\s*+(?:,|\Z)")
+_TOKEN = re.compile(rf"{_STRING}|\w++|,\s*+[\]}}]|.", re.DOTALL)
+
+
+def _read_python(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
+    listed = block[1].strip()
+    text, calls, at = listed[1:-1].strip(), [], 0
+    while callee := _CALLEE.match(text, at):
+        arguments, at = [], callee.end()
+        while keyword := _KEYWORD.match(text, at):
+            value, at = _literal(text, keyword.end())
+            arguments.append((keyword[1], value))
+        if not (closing := _CLOSING.match(text, at)):
+            raise ValueError("an argument has no name")
+        calls.append(ToolCall(callee[1], _once_each(arguments)))
+        at = closing.end()
+    if not calls or at < len(text) or listed[0] + listed[-1] != "[]":
+        raise ValueError("not a list of calls")
+    return calls
+
+
+def _literal(text: str, start: int) -> tuple[Any, int]:
+    """An argument, respelt as JSON so that no expression is even parsed, and where it ends."""
+    spelt: list[str] = []
+    depth = 0
+    for found in _TOKEN.finditer(text, start):
+        token = found[0]
+        if depth == 0 and token in (",", ")"):
+            return _value("".join(spelt)), found.start() + (token == ",")
+        if token[0] in "'\"":
+            token = json.dumps(_string(token))
+        elif token[-1] in "[]{}":
+            token = token[-1]  # without a trailing comma
+            depth += 1 if token in "[{" else -1
+        spelt.append(_JSON_WORDS.get(token, token))
+    raise ValueError("the call is not closed")
+
+
+def _string(quoted: str) -> object:
+    # LFM2.5's own template leaves line breaks in strings as they are.
+    escaped = re.sub(r"(?s)(\\.)|[\r\n]", lambda found: found[1] or repr(found[0])[1:-1], quoted)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
+            return ast.literal_eval(escaped)
+    except SyntaxError as error:
+        raise ValueError(error.msg) from error
+
+
+PYTHON = CallFormat(
+    "<|tool_call_start|>",
+    re.compile(rf"(?s)<\|tool_call_start\|>((?:[^'\"<]++|{_STRING})*+)<\|tool_call_end\|>"),
+    _read_python,
+    re.compile(
+        rf"(?s)<\|tool_call_start\|>(?:[\s\[]*+[\w.:-]++\s*+\((?:[^'\"<]++|{_STRING}|['\"].*+)*+)?"
+    ),
+)
+"""LFM2: `<|tool_call_start|>[f(a=1), g()]<|tool_call_end|>`."""
+
+_NAME = r"[^<>\n]++"
+# A value that holds an opening tag lacks its closing one, or quotes a call: either is ambiguous.
+_VALUE = r"(?:[^<]++|<(?!parameter=|/parameter>\s*+(?:<parameter=|</function>|\Z)))*+"
+_PARAMETER = re.compile(rf"<parameter=({_NAME})>({_VALUE})</parameter>")
+
+
+def _read_xml(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
+    name = block[1]
+    schema = next((tool.parameters for tool in tools if tool.name == name), {})
+    arguments = _once_each(
+        (key, _typed(text.removeprefix("\n").removesuffix("\n"), schema, key))
+        for key, text in _PARAMETER.findall(block[2])
+    )
+    return [ToolCall(name, arguments)]
+
+
+def _typed(text: str, schema: dict[str, Any], key: str) -> Any:
+    """The text, unless it spells a value of a type that the schema asks for."""
+    try:
+        value = _value(_JSON_WORDS.get(text.strip(), text))
+    except ValueError:
+        return text
+    return value if not isinstance(value, str) and allows(schema, key, value) else text
+
+
+XML = CallFormat(
+    "<tool_call>",
+    re.compile(
+        rf"<tool_call>\s*+<function=({_NAME})>((?:\s*+<parameter={_NAME}>{_VALUE}</parameter>)*+)"
+        r"\s*+</function>\s*+</tool_call>"
+    ),
+    _read_xml,
+    re.compile(rf"(?s)<tool_call>(?:\s*+<function={_NAME}>\s*+<parameter=.*+)?"),
+)
+"""Qwen3-Coder: `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`."""
+
+FORMATS = (JSON, PYTHON, XML, LLAMA)

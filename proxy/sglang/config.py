@@ -1,0 +1,151 @@
+"""Which servers to use, and what a run asks of them."""
+
+import os
+import re
+import shlex
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta
+
+from whiffletree.proxy.errors import InputError
+
+KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"
+_RESERVED = ("--host", "--port", "--model-path", "--api-key", "--admin-api-key")
+# The matrices on which SGLang takes an adapter, and the others that it must stack each one with.
+_ADAPTABLE = {
+    "q_proj": ("v_proj",),
+    "k_proj": ("q_proj", "v_proj"),
+    "v_proj": ("q_proj",),
+    "o_proj": (),
+    "gate_proj": (),
+    "up_proj": ("gate_proj",),
+    "down_proj": (),
+}
+
+
+class SGLangConfig(msgspec.Struct, frozen=True, kw_only=True):
+    sglang_urls: Annotated[
+        str, Meta(description="Running SGLang servers to sample from, comma-separated.")
+    ] = ""
+    sglang_gpus: Annotated[
+        str, Meta(description="GPUs on which to launch SGLang servers, such as 0,1,2,3.")
+    ] = ""
+    sglang_tensor: Annotated[int, Meta(ge=1, description="GPUs for each launched server.")] = 1
+    sglang_python: Annotated[
+        str, Meta(description="The Python of the environment that holds SGLang.")
+    ] = "python"
+    sglang_arguments: Annotated[
+        str, Meta(description="More arguments for launched servers, quoted as in a shell.")
+    ] = ""
+    sglang_request_seconds: Annotated[
+        float, Meta(gt=0, description="The longest wait for one reply or one load of weights.")
+    ] = 900.0
+    sglang_wait_seconds: Annotated[
+        float, Meta(gt=0, description="The longest wait for a server to start or to come back.")
+    ] = 900.0
+    sglang_seeds: Annotated[
+        bool, Meta(description="Send a seed with each request; see docs/sglang.md.")
+    ] = False
+    sglang_weights_dir: Annotated[
+        str, Meta(description="Where to publish weights: a folder that the servers can read too.")
+    ] = ""
+
+    def __post_init__(self) -> None:
+        self.urls(), self.gpu_groups(), self.arguments()
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self.urls() or self.gpu_groups())
+
+    def urls(self) -> list[str]:
+        return list(dict.fromkeys(map(_address, _items(self.sglang_urls))))
+
+    def gpu_groups(self) -> list[str]:
+        """What CUDA_VISIBLE_DEVICES is for each server to launch."""
+        gpus, size = _items(self.sglang_gpus), self.sglang_tensor
+        place = f"--sglang_gpus={self.sglang_gpus}"
+        if not all(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w-]+", each) for each in gpus):
+            raise InputError(f"{place}: expected GPU numbers, such as 0,1,2,3")
+        if len(set(gpus)) < len(gpus):
+            raise InputError(f"{place}: a GPU is named twice")
+        if len(gpus) % size:
+            raise InputError(f"{place}: these do not divide into servers of --sglang_tensor={size}")
+        return [",".join(gpus[start : start + size]) for start in range(0, len(gpus), size)]
+
+    def arguments(self) -> list[str]:
+        try:
+            words = shlex.split(self.sglang_arguments)
+        except ValueError as error:
+            raise InputError(f"--sglang_arguments: {str(error).lower()}") from error
+        for name in (word.partition("=")[0] for word in words):
+            # SGLang accepts an option's abbreviations too.
+            if len(name) > 2 and any(each.startswith(name) for each in _RESERVED):
+                raise InputError(
+                    f"--sglang_arguments: whiffletree sets {name} itself; "
+                    f"a key goes in {KEY_VARIABLE}"
+                )
+        return words
+
+
+class Needs(msgspec.Struct, frozen=True, kw_only=True):
+    max_context: int
+    routes: bool = False
+    """The experts chosen for each token."""
+    publishes: bool = False
+    """If so, nothing is sampled before the first `publish`; if not, every token is of version 0."""
+    dtype: str = "auto"
+    """What launched servers compute in."""
+    lora_rank: int = 0
+    lora_targets: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        targets = set(self.lora_targets)
+        if unknown := sorted(targets - _ADAPTABLE.keys()):
+            usable = ",".join(each for each in self.lora_targets if each in _ADAPTABLE)
+            raise InputError(
+                f"--lora_targets: SGLang cannot serve an adapter on {', '.join(unknown)}; "
+                f"give --lora_targets={usable or 'q_proj,v_proj'}, or use the embedded sampler"
+            )
+        for target in self.lora_targets:
+            if missing := [each for each in _ADAPTABLE[target] if each not in targets]:
+                raise InputError(
+                    f"--lora_targets: SGLang serves an adapter on {target} only together with "
+                    f"{' and '.join(missing)}"
+                )
+
+    def lora_arguments(self) -> list[str]:
+        """With `all` as its targets, SGLang would set memory aside for every expert too."""
+        rank = str(self.lora_rank)
+        return [
+            "--enable-lora",
+            "--max-lora-rank",
+            rank,
+            "--lora-target-modules",
+            *self.lora_targets,
+        ]
+
+
+def admin_key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{KEY_VARIABLE}: holds a character that a header cannot carry")
+    return key
+
+
+def _items(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _address(text: str) -> str:
+    if "@" in text:  # flags are stored with the run
+        raise InputError(f"--sglang_urls: an address cannot hold a password; set {KEY_VARIABLE}")
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable or url.query or url.fragment:
+        raise InputError(f"--sglang_urls: {text!r} is not an address like http://host:30000")
+    return url.geturl().rstrip("/").removesuffix("/v1").removesuffix("/generate")

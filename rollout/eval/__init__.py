@@ -1,0 +1,1 @@
+"""Scores, their intervals, comparisons and reports."""

@@ -1,0 +1,71 @@
+"""What a batch of episodes shows, before anything is learnt from it."""
+
+import collections
+import logging
+import re
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.rollout.episode import Episode, are_tied
+from whiffletree.rollout.eval.intervals import means_by
+from whiffletree.rollout.shards import Shard
+from whiffletree.rollout.tree import calls_of, sequence_tokens
+
+log = logging.getLogger(__name__)
+
+
+def require_scored(episodes: Sequence[Episode], failed_share: float = 1) -> None:
+    """Raises if all have failed, or more than that share of them."""
+    failed = sum(bool(episode.failure) for episode in episodes)
+    if failed == len(episodes) or failed > failed_share * len(episodes):
+        raise InfrastructureError(commonest_failure(episodes))
+
+
+def commonest_failure(episodes: Sequence[Episode]) -> str:
+    """How many failed and why, given that some did."""
+    failures = [episode.failure for episode in episodes if episode.failure]
+    # Causes that differ only in an id, a port or a count are one cause.
+    kinds = [re.sub(r"\w*\d\w*", "", each) for each in failures]
+    cause = failures[kinds.index(statistics.mode(kinds))]
+    count = f"{len(failures)} of {len(episodes)} episodes failed"
+    count = "the episode failed" if len(episodes) == 1 else count
+    which = "; the commonest cause" if len(set(kinds)) > 1 else ""
+    return f"{count}{which}: {cause}"
+
+
+def report_failures(episodes: Sequence[Episode]) -> None:
+    """Raises if all have failed, and warns if some have."""
+    require_scored(episodes)
+    if failures := [episode for episode in episodes if episode.failure]:
+        first = failures[0]
+        log.warning("%d episodes failed, as %s: %s", len(failures), first.task, first.failure)
+
+
+def batch_metrics(shard: Shard) -> dict[str, Any]:
+    episodes = shard.episodes
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    groups = collections.defaultdict(list)
+    for each in episodes:
+        if each.reward is not None:
+            groups[each.task, each.harness].append(each.reward)
+    by_source = means_by(
+        (e.source, e.reward) for e in episodes if e.source and e.reward is not None
+    )
+    return {
+        "reward_mean": statistics.fmean(rewards),
+        "episodes": len(rewards),
+        "failed_episodes": len(episodes) - len(rewards),
+        "verifier_errors": sum(episode.verifier_error for episode in episodes),
+        "mixed_groups": statistics.fmean(not are_tied(each) for each in groups.values()),
+        **({"source_rewards": by_source} if by_source else {}),
+        "tree_tokens": len(shard.tree.token),
+        "sequence_tokens": sequence_tokens(shard.tree, episodes),
+        "sampled_tokens": len(shard.tree.rows.node),
+        "tool_calls": sum(episode.tool_calls for episode in episodes),
+        "endings": collections.Counter(each.ending for each in episodes if not each.failure),
+        "roles": collections.Counter(call.role for call in calls_of(episodes)),
+        "forks": collections.Counter(call.fork for call in calls_of(episodes) if call.fork),
+        **({} if shard.tree.routes is None else {"route_conflicts": shard.tree.route_conflicts}),
+    }

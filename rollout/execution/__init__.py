@@ -1,0 +1,1 @@
+"""Runs episodes: which task meets which harness, in what sandbox, and when."""

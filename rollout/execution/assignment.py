@@ -1,0 +1,171 @@
+"""Which tasks meet which harnesses at each step. A pure function of the seed and the step."""
+
+import array
+import functools
+import itertools
+import math
+import random
+from collections.abc import Sequence
+from typing import Annotated, Literal, cast
+
+import msgspec
+from msgspec import Meta
+
+from whiffletree.harness_space.harness import Harness
+from whiffletree.proxy.sampler import derive_seed
+from whiffletree.rollout.execution.runner import Job
+from whiffletree.rollout.task import Task
+from whiffletree.rollout.tasks.builtin.generator import GeneratedTasks
+from whiffletree.rollout.tasks.mixing import Mixture
+
+
+class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+    groups_per_step: Annotated[
+        int, Meta(ge=1, description="Pairs of a task and a harness in each step.")
+    ] = 16
+    group_size: Annotated[int, Meta(ge=1, description="Episodes of each pair.")] = 8
+    harnesses_per_task: Annotated[
+        int, Meta(ge=1, description="K: how many harnesses each task is solved in.")
+    ] = 2
+    partners: Annotated[
+        Literal["nearest", "random", "same"],
+        Meta(description="How a task's other harnesses are picked, given its first."),
+    ] = "nearest"
+    pairing: Annotated[
+        Literal["consecutive", "batch"],
+        Meta(description="Whether a task's K harnesses run in K steps or in one batch."),
+    ] = "consecutive"
+
+
+def training_jobs(
+    tasks: Sequence[Task], harnesses: Sequence[Harness], plan: Assignment, seed: int, step: int
+) -> list[Job]:
+    """The jobs of a step, counted from 1, group by group."""
+    jobs = []
+    for group in range(plan.groups_per_step):
+        if plan.pairing == "consecutive":
+            block, turn = divmod(step - 1, plan.harnesses_per_task)
+            visit = block * plan.groups_per_step + group
+        else:
+            visit, turn = divmod((step - 1) * plan.groups_per_step + group, plan.harnesses_per_task)
+        task = _visited(tasks, derive_seed(seed, "tasks"), visit)
+        harness = _team(harnesses, plan, random.Random(derive_seed(seed, "team", visit)))[turn]
+        seeds = (derive_seed(seed, "episode", step, group, n) for n in range(plan.group_size))
+        jobs += [Job(task, harness, each) for each in seeds]
+    return jobs
+
+
+def training_groups(
+    tasks: Sequence[Task],
+    harnesses: Sequence[Harness],
+    plan: Assignment,
+    seed: int,
+    step: int,
+    draw: int = 0,
+) -> list[list[Job]]:
+    """Each draw after the first gives other groups, to stand in for some of the step's own."""
+    seed = derive_seed(seed, "draw", draw) if draw else seed
+    jobs = training_jobs(tasks, harnesses, plan, seed, step)
+    return [list(group) for group in itertools.batched(jobs, plan.group_size)]
+
+
+def demonstration_jobs(
+    tasks: Sequence[Task], harnesses: Sequence[Harness], count: int, seed: int, step: int
+) -> list[Job]:
+    return [
+        Job(
+            _visited(tasks, derive_seed(seed, "demonstrated tasks"), visit),
+            _visited(harnesses, derive_seed(seed, "demonstrated harnesses"), visit),
+            seed,
+        )
+        for visit in range((step - 1) * count, step * count)
+    ]
+
+
+def evaluation_sample(tasks: Sequence[Task], size: int) -> Sequence[Task]:
+    """The same for every seed and model, and the start of any larger sample."""
+    return tasks if size >= len(tasks) else [tasks[at] for at in _sampled(tasks, size)]
+
+
+def _sampled(tasks: Sequence[Task], size: int) -> list[int]:
+    if isinstance(tasks, Mixture):  # Sources take turns, so that a small one is measured too.
+        own = (
+            [start + at for at in _sampled(part, size)]
+            for start, (_, part) in zip(tasks.starts, tasks.parts, strict=False)
+        )
+        return [at for turn in itertools.zip_longest(*own) for at in turn if at is not None][:size]
+    if isinstance(tasks, GeneratedTasks):  # Any prefix is random, and balanced besides.
+        return list(range(min(size, len(tasks))))
+    rng, drawn = random.Random(derive_seed("evaluated tasks")), dict[int, None]()
+    while len(drawn) < min(size, len(tasks)):
+        drawn[rng.randrange(len(tasks))] = None
+    return list(drawn)
+
+
+def evaluation_in(
+    trained: Sequence[Harness],
+    tasks: Sequence[Task],
+    harnesses: Sequence[Harness],
+    count: int,
+    seed: int,
+    attempts: int = 1,
+) -> list[Job]:
+    """Half of the episodes go to those of `harnesses` that were `trained` in, however few."""
+    ids = {each.id for each in trained}
+    own, others = ([h for h in harnesses if (h.id in ids) == wanted] for wanted in (True, False))
+    if not own or not others:
+        return evaluation_jobs(tasks, harnesses, count, seed, attempts)
+    at_home = evaluation_jobs(tasks, own, count - count // 2, derive_seed(seed, "own"), attempts)
+    return at_home + evaluation_jobs(tasks, others, count // 2, seed, attempts)
+
+
+def evaluation_jobs(
+    tasks: Sequence[Task], harnesses: Sequence[Harness], count: int, seed: int, attempts: int = 1
+) -> list[Job]:
+    """The same jobs at every stage of a run, so that stages can be compared in pairs.
+
+    A sample of the tasks comes in blocks that share out the harnesses at random. When they come
+    round again each has moved on, so it meets every harness before it meets any twice.
+    """
+    tasks, size, jobs = evaluation_sample(tasks, count), len(harnesses), []
+    for index in range(count):
+        lap, number = divmod(index, len(tasks))
+        moved = number + lap * len(tasks) + lap // (size // math.gcd(len(tasks), size))
+        visit = number - number % size + moved % size
+        task, harness = (
+            tasks[number],
+            _visited(harnesses, derive_seed("evaluated harnesses"), visit),
+        )
+        first = derive_seed(seed, "evaluation", index)
+        jobs += [Job(task, harness, derive_seed(first, n) if n else first) for n in range(attempts)]
+    return jobs
+
+
+def _visited[T](items: Sequence[T], seed: int, visit: int) -> T:
+    """Every item once, in a shuffled order, before any comes again."""
+    if isinstance(items, Mixture):
+        at, visit = items.turn(visit)
+        own = range(items.starts[at], items.starts[at + 1])
+        return cast(T, items[_visited(own, derive_seed(seed, "source", at), visit)])
+    epoch, index = divmod(visit, len(items))
+    return items[_order(len(items), derive_seed(seed, epoch))[index]]
+
+
+@functools.lru_cache(maxsize=64)
+def _order(count: int, seed: int) -> Sequence[int]:
+    return array.array("I", random.Random(seed).sample(range(count), count))
+
+
+def _team(harnesses: Sequence[Harness], plan: Assignment, rng: random.Random) -> list[Harness]:
+    anchor, *others = rng.sample(harnesses, len(harnesses))  # the shuffle also breaks ties
+    if plan.partners == "nearest":
+        others.sort(key=lambda other: _distance(anchor.id, other.id))
+    ranked = [anchor] if plan.partners == "same" else [anchor, *others]
+    return [ranked[turn % len(ranked)] for turn in range(plan.harnesses_per_task)]
+
+
+def _distance(a: str, b: str) -> float:
+    """Hamming distance; a harness from outside the space is far from all."""
+    if len(a) != len(b) or not (a + b).isdecimal():
+        return float("inf")
+    return sum(x != y for x, y in zip(a, b, strict=True))

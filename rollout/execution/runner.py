@@ -1,0 +1,271 @@
+"""Runs episodes: a sandbox, a key at the proxy, the harness, and only then the verifier."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from whiffletree.harness_space.clis.launcher import SOCKET_NAME, Cli, Exited
+from whiffletree.harness_space.harness import Harness
+from whiffletree.harness_space.plain import Plain
+from whiffletree.harness_space.sandbox import Limits, Sandbox
+from whiffletree.harness_space.threaded import run_harness
+from whiffletree.proxy.api_client import Upstream
+from whiffletree.proxy.call import transcript
+from whiffletree.proxy.chat import Message, Refusal
+from whiffletree.proxy.errors import InfrastructureError, InputError, describe
+from whiffletree.proxy.recorder import Recorder, SamplingConfig
+from whiffletree.proxy.relay import Relay
+from whiffletree.proxy.rendering.renderer import Renderer
+from whiffletree.proxy.sampler import Sampler, ScriptedSampler
+from whiffletree.rollout.artifacts import ArtifactConfig, Changes
+from whiffletree.rollout.episode import Episode, with_broken_ranked_last
+from whiffletree.rollout.execution.steps import open_for, why_unrunnable, work_through
+from whiffletree.rollout.sandboxes import SandboxKind, check_sandbox
+from whiffletree.rollout.sandboxes.waiting import run_out, timed_by
+from whiffletree.rollout.task import Task
+from whiffletree.rollout.tasks.identity import content_digest
+
+if TYPE_CHECKING:
+    from whiffletree.proxy.server import Proxy
+
+log = logging.getLogger(__name__)
+
+_ROOM_FOR_FULL = 32768
+BYTES_PER_CLI = 3 * 2**30
+
+
+class RolloutConfig(msgspec.Struct, frozen=True, kw_only=True):
+    sandbox: Annotated[SandboxKind, Meta(description="Where tools and verifiers run.")] = "embedded"
+    concurrency: Annotated[int, Meta(ge=1, description="Episodes that run at once.")] = 128
+    cli_concurrency: Annotated[
+        int, Meta(ge=0, description="Of those, how many of outside CLIs; 0 for one per 3 GiB.")
+    ] = 0
+    cli_prompts: Annotated[
+        Literal["auto", "full", "small"],
+        Meta(description=f"Of outside CLIs; auto is small in a context under {_ROOM_FOR_FULL}."),
+    ] = "auto"
+    cli_max_context: Annotated[
+        int, Meta(ge=0, description="--max_context is raised to this in a run with an outside CLI.")
+    ] = 0
+    sampling: SamplingConfig = SamplingConfig()
+    limits: Limits = Limits()
+    keeping: ArtifactConfig = ArtifactConfig()
+
+
+class Job(msgspec.Struct, frozen=True):
+    task: Task
+    harness: Harness
+    seed: int
+
+
+type RunEpisode = Callable[[Job, Sampler | Upstream], Awaitable[Episode]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Runner:
+    renderer: Renderer
+    settings: RolloutConfig
+
+    def sample(
+        self, jobs: Sequence[Job], sampler: Sampler, on_episode: Callable[[], None] = lambda: None
+    ) -> list[Episode]:
+        """An episode for each job, in order."""
+        return self._run_all([(job, sampler) for job in jobs], on_episode)
+
+    def script(self, jobs: Sequence[Job], replies: Sequence[Sequence[Message]]) -> list[Episode]:
+        """An episode for each job, with the model's part played by that job's replies."""
+        scripts = (ScriptedSampler(map(self.renderer.reply_ids, each)) for each in replies)
+        return self._run_all(list(zip(jobs, scripts, strict=True)), lambda: None)
+
+    def _run_all(
+        self, jobs: Sequence[tuple[Job, Sampler]], on_episode: Callable[[], None]
+    ) -> list[Episode]:
+        episodes: list[Episode] = []  # not returned through asyncio.run, which would repr them
+
+        async def fill() -> None:
+            async with self.opened() as run:
+                episodes.extend(await all_of((run(*each) for each in jobs), on_episode))
+
+        asyncio.run(fill())
+        return with_broken_ranked_last(episodes)
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[RunEpisode]:
+        """A proxy, and a function that runs an episode through it as soon as there is a seat."""
+        from whiffletree.proxy.server import Proxy
+
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        proxy, seats = Proxy(), asyncio.Semaphore(self.settings.concurrency)
+        cli_seats = asyncio.Semaphore(self.settings.cli_concurrency or memory // BYTES_PER_CLI or 1)
+
+        async def run(job: Job, sampler: Sampler | Upstream) -> Episode:
+            refuse_unrunnable([job.task], [job.harness], self.settings.sandbox)
+            own_seats = cli_seats if isinstance(job.harness, Cli) else contextlib.nullcontext()
+            async with own_seats, seats:
+                return await _Attempt(self, job, sampler, proxy).run(shared)
+
+        # A socket's path must be short. The outer folder keeps the machine's other users out.
+        with tempfile.TemporaryDirectory(prefix="whiffletree-", dir="/tmp") as private:
+            (shared := Path(private, "proxy")).mkdir()
+            shared.chmod(0o755)
+            async with proxy.listening(socket=shared / SOCKET_NAME):
+                yield run
+
+
+class _Attempt:
+    def __init__(
+        self, runner: Runner, job: Job, sampler: Sampler | Upstream, proxy: "Proxy"
+    ) -> None:
+        self.settings, self.task, self.harness = runner.settings, job.task, job.harness
+        self.proxy, self.ending = proxy, "finished"
+        sampling = self.settings.sampling.suited(runner.renderer.reasons)
+        prompts = self.settings.cli_prompts
+        self.cli = job.harness if isinstance(job.harness, Cli) else None
+        if self.cli:
+            small = (
+                sampling.max_context < _ROOM_FOR_FULL if prompts == "auto" else prompts == "small"
+            )
+            self.harness = dataclasses.replace(self.cli, small=small, sampling=sampling)
+        if isinstance(job.harness, Plain):
+            self.harness = Plain(job.task.messages)
+        markers = self.cli.preset.roles if self.cli else ()
+        self.recorder = (
+            Relay(sampler, sampling, job.seed, markers)
+            if isinstance(sampler, Upstream)
+            else Recorder(runner.renderer, sampler, sampling, job.seed, markers)
+        )
+
+    async def run(self, socket_folder: Path) -> Episode:
+        digest = self.task.digest or content_digest(self.task)
+        episode = await self._episode(socket_folder)
+        return msgspec.structs.replace(episode, source=self.task.source, task_digest=digest)
+
+    async def _episode(self, socket_folder: Path) -> Episode:
+        task, settings, cli, calls = self.task, self.settings, self.cli, self.recorder.calls
+        ids, changes = (task.id, self.harness.id), Changes(settings.keeping)
+        try:
+            async with open_for(
+                task,
+                settings.sandbox,
+                settings.limits,
+                cli.mounts(socket_folder) if cli else {},
+                extra_memory_bytes=cli.preset.memory_mb * 2**20 if cli else 0,
+                extra_processes=cli.preset.processes if cli else 0,
+            ) as sandbox:
+                act = functools.partial(self._act, sandbox)
+                verdict = await work_through(task, sandbox, act, changes=changes)
+        except (InfrastructureError, OSError) as error:
+            return Episode(*ids, tuple(calls), failure=str(error), ending=self.ending)
+        files, left_out = changes.kept()
+        return Episode(
+            *ids,
+            tuple(calls),
+            verdict.reward,
+            ending=self.ending,
+            detail=verdict.detail,
+            files=files,
+            files_left_out=left_out,
+            verifier_error=verdict.broken,
+        )
+
+    async def _act(
+        self, sandbox: Sandbox, prompt: str, seconds: float | None
+    ) -> tuple[str, Sequence[Message]]:
+        """The last message and the transcript. By then the agent is stopped and its key is dead."""
+        recorder, earlier = self.recorder, len(self.recorder.calls)
+        recorder.clock.set(seconds or self.settings.sampling.episode_seconds)
+        endpoint = self.proxy.open(recorder)
+        with timed_by(recorder.clock):
+            agent = asyncio.create_task(run_harness(self.harness, prompt, sandbox, endpoint))
+        timer = asyncio.create_task(run_out(recorder.clock))
+        try:
+            await asyncio.wait([agent, timer], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self.proxy.revoke(endpoint.id)
+            timer.cancel()
+            out_of_time = agent.cancel()
+            await asyncio.wait([agent])
+            error = None if agent.cancelled() else agent.exception()
+        if isinstance(error, InfrastructureError):
+            raise error
+        main = [at for at, call in enumerate(recorder.calls) if call.role == "main"]
+        if (ending := self._ending(main, error, out_of_time)) != "finished":
+            self.ending = ending
+        if recorder.failure or not main:
+            cause = ending if recorder.spent or not error else describe(error)
+            if self.cli and recorder.spent == "max_context":
+                cause = f"{self.cli.id}'s prompt does not fit; raise --cli_max_context"
+            elif isinstance(error, Exited) and not recorder.spent:
+                cause = str(error)  # whole: its last line is the one that matters
+            elif self.cli and ending == "finished":
+                cause = agent.result()
+            raise InfrastructureError(recorder.failure or f"no call was sampled ({cause})")
+        if self.cli:
+            said = [recorder.calls[at].messages[-1].content for at in main if at >= earlier]
+            last_message = next(filter(None, reversed(said)), "")
+        else:
+            last_message = "" if out_of_time or error else agent.result()
+        return last_message, transcript(recorder.calls, earlier)
+
+    def _ending(self, main: list[int], error: BaseException | None, out_of_time: bool) -> str:
+        """The policy may have caused a crash, so the work is graded whatever this says."""
+        spent, last = self.recorder.spent, self.recorder.calls[main[-1]] if main else None
+        if out_of_time:
+            return spent or "episode_seconds"
+        if spent and (error or self.cli):
+            return spent
+        if last and last.stop_reason == "length" and (self.cli or not error):
+            return "max_reply_tokens"
+        if not error or (isinstance(error, Exited) and last and not last.tool_calls):
+            return "finished"
+        if last and not isinstance(error, Refusal | Exited):
+            log.warning("Harness %s crashed on %s: %r", self.harness.id, self.task.id, error)
+        return "harness_crashed"
+
+
+async def all_of[T](
+    work: Iterable[Awaitable[T]], on_each: Callable[[], None] = lambda: None
+) -> list[T]:
+    """As `asyncio.gather`, but nothing is still running when it raises."""
+    tasks = [asyncio.ensure_future(each) for each in work]
+    for task in tasks:
+        task.add_done_callback(lambda done: None if done.cancelled() else on_each())
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            if not (isinstance(task, asyncio.Task) and task.cancelling()):  # else it is cleaning up
+                task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def refuse_unrunnable(
+    tasks: Iterable[Task], harnesses: Iterable[Harness], sandbox: SandboxKind
+) -> None:
+    for task in tasks:
+        if cause := why_unrunnable(task, sandbox):
+            raise InputError(f"task {task.id} {cause}")
+    for harness in harnesses:
+        if isinstance(harness, Cli):
+            if sandbox == "embedded":
+                raise InputError(f"{harness.id} needs --sandbox=bubblewrap or --sandbox=docker")
+            harness.require_installed()
+
+
+def check_ready(
+    tasks: Sequence[Task], harnesses: Iterable[Harness], settings: RolloutConfig
+) -> None:
+    """Fails now, before a model is loaded, if these cannot run in this sandbox."""
+    refuse_unrunnable(tasks, harnesses, settings.sandbox)
+    own_images = all(task.container for task in tasks)
+    asyncio.run(check_sandbox(settings.sandbox, None if own_images else settings.limits))

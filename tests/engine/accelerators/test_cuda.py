@@ -1,0 +1,85 @@
+"""Compilations for NVIDIA GPUs. They need the cuda extra, and JAX_PLATFORMS=cpu with no GPU."""
+
+import json
+
+import msgspec
+import pytest
+from chips import DENSE, MOE
+from support import whiffletree
+
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.plan import advice, plan
+from whiffletree.engine.kernels.tree_attention import attention_path
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.parallel.topologies import devices_of, share_taken
+from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.tools.flags import parse
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def needs_the_compiler(monkeypatch):
+    for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION":
+        monkeypatch.delenv(name, raising=False)
+    try:
+        devices_of("h100:1")
+    except InfrastructureError as error:
+        pytest.skip(str(error))
+
+
+def planned(architecture, topology, *flags):
+    return plan(parse(TrainConfig, ["--max_context=512", *flags]), architecture, topology)
+
+
+def test_the_4b_preset_fits_two_nodes_with_the_hopper_kernels_in_its_step():
+    done = whiffletree("plan", "--config=qwen3_4b", "--topology=h100:16", "--json")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    assert (found["fits"], found["attention"], found["advice"]) == (True, "hopper", [])
+    assert (found["chips"], found["mesh"]) == (16, {"fsdp": 4, "sequence": 4})
+    gradient, update = found["programs"]
+    assert (gradient["kernels"], update["kernels"]) == (3, 0)  # forward, and two backward
+    assert gradient["collectives"]["all-to-all"] > 0
+    assert found["gib_state"] < found["gib_per_chip"] == gradient["gib_per_chip"]
+
+    sampler = found["sampler"]
+    assert [each["name"] for each in sampler["programs"]] == ["sampler prefill", "sampler decoding"]
+    assert (sampler["fits"], sampler["chips"]) == (True, 1)
+    weights, cache = 2 * found["parameters"], 65536 * 2 * (2 * 36 * 8 * 128 + 2560)
+    assert 1 < sampler["gib_per_chip"] * 2**30 / (weights + cache) < 1.1
+    held = sampler["gib_with_state"] - sampler["gib_per_chip"]
+    assert held == pytest.approx(12 * found["parameters"] / 16 / 2**30, 0.02)
+
+
+def test_a_moe_step_and_its_sampler_compile_with_the_experts_spread_over_cards():
+    found = planned(MOE, "h200:4", "--mesh=expert=2,tensor=2")
+    assert (found.fits, found.experts, found.programs[0].kernels) == (True, "tiles", 3)
+    assert found.programs[0].collectives["all-to-all"] > 0
+    assert (found.sampler.chips, found.gib_available) == (4, pytest.approx(0.75 * 139.7, 0.01))
+    assert all(each.collectives["all-reduce"] for each in found.sampler.programs)
+
+
+def test_other_cards_take_the_xla_path_and_a_sampler_that_does_not_fit_is_told_apart():
+    found = planned(DENSE, "a100:1", "--cache_tokens=50000000")
+    assert (found.fits, found.attention, found.programs[0].kernels) == (True, "xla", 0)
+    assert found.gib_per_chip < 1 < found.gib_available < found.sampler.gib_per_chip
+    assert not found.sampler.fits
+    assert "--cache_tokens" in found.advice[0]
+
+    def first_advice(gib):
+        short = msgspec.structs.replace(found, fits=False, gib_per_chip=gib)
+        return next(advice(short, TrainConfig(), DENSE))
+
+    assert "MEM_FRACTION=0.9" in first_advice(70)
+    assert "MEM_FRACTION" not in first_advice(72)
+
+
+@pytest.mark.parametrize(
+    ("card", "path"), [("a100", "xla"), ("h100", "hopper"), ("h200", "hopper"), ("b200", "xla")]
+)
+def test_each_card_has_its_kernel_and_the_share_that_the_user_gives_jax(card, path, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", ".9")
+    mesh = make_mesh("fsdp=-1,tensor=8", devices_of(f"{card}:64"))
+    assert (mesh.size, share_taken(mesh.devices.flat[0])) == (64, 0.9)
+    assert attention_path(mesh, 128, "bfloat16") == path

@@ -1,0 +1,303 @@
+"""Mixtures of experts and short convolutions: on trees, on meshes and in the sampler."""
+
+import asyncio
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import msgspec
+import numpy as np
+import pytest
+from support import SMALL, Silent, call, episode, random_episodes, shard_of
+
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.train import train
+from whiffletree.engine.kernels import grouped_matmul
+from whiffletree.engine.model.hf_io import abstract_decoder, load_decoder, random_decoder
+from whiffletree.engine.model.moe import mix_spread
+from whiffletree.engine.model.scan import scan_layers
+from whiffletree.engine.model.tiny import make_tiny_model
+from whiffletree.engine.parallel.mesh import make_mesh, packs_at_once
+from whiffletree.engine.runtime.export import export_run
+from whiffletree.engine.sampler.scheduler import EmbeddedSampler
+from whiffletree.engine.trainer.forward import target_logprobs
+from whiffletree.engine.trainer.packing import pack_tree
+from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.sampler import SampleRequest
+from whiffletree.rollout.shards import read_shard
+from whiffletree.rollout.store.run_folder import RunFolder
+from whiffletree.rollout.tree import NO_ROUTE, calls_of
+from whiffletree.tools.flags import parse
+
+ONE = make_mesh("data=1")
+MOE = dataclasses.replace(
+    SMALL,
+    expert_layers=(0, 1),
+    experts=8,
+    experts_per_token=2,
+    expert_width=16,
+    normalised_gates=True,
+)
+HYBRID = dataclasses.replace(
+    SMALL, layers=3, convolution_layers=(0, 1), taps=3, lfm2_names=True, biased=("conv",)
+)
+TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+def every_expert(x, choice, gates, w):
+    """Sends each token through all experts, and keeps the chosen ones' outputs."""
+    gate, up = (jnp.einsum("...d,efd->...ef", x, w[n]) for n in ("expert_gate", "expert_up"))
+    outputs = jnp.einsum("...ef,edf->...ed", jax.nn.silu(gate) * up, w["expert_down"])
+    share = (jax.nn.one_hot(choice, outputs.shape[-2]) * gates[..., None]).sum(-2)
+    return (outputs * share[..., None]).sum(-2)
+
+
+def plain_logprobs(model, calls, routes=None):
+    """With a sequence for each call, and none of the engine's mixing code."""
+    sequences = [each.prompt_ids + each.sampled_ids for each in calls]
+    tokens = np.array([each + [0] * (128 - len(each)) for each in sequences])
+
+    def attend(q, k, v, layer, state):
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True), state
+
+    def recall(x, layer, state):
+        return [jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, :-back] for back in (1, 2)], state
+
+    def mix(x, w, layer, state):
+        shares = jax.nn.softmax(x @ w["router"].T)
+        choice = jax.lax.top_k(shares, 2)[1] if routes is None else jnp.array(routes)[layer]
+        gates = jnp.take_along_axis(shares, jnp.broadcast_to(choice, (*x.shape[:2], 2)), -1)
+        return every_expert(x, choice, gates / gates.sum(-1, keepdims=True), w), state
+
+    positions = np.broadcast_to(np.arange(128), tokens.shape)
+    hidden, _ = model(tokens, positions, attend, None, recall=recall, mix=mix)
+    logprobs = jax.nn.log_softmax(hidden @ model.head.T)
+    spans = [range(len(c.prompt_ids), len(s)) for c, s in zip(calls, sequences, strict=True)]
+    row, at = np.array([(row, at) for row, span in enumerate(spans) for at in span]).T
+    return logprobs[row, at - 1, tokens[row, at]]
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def pack_pass(model, batch, mesh):
+    def loss(model):
+        found = target_logprobs(model, batch, 1.0, mesh, True)
+        found = jnp.take_along_axis(found, batch.row_target, 1)
+        return jnp.where(batch.row_used, found * batch.row_advantage, 0).sum(), found
+
+    return jax.grad(loss, has_aux=True)(model)
+
+
+def signal(count):
+    return np.cos(np.arange(count, dtype=np.float32))
+
+
+def tree_pass(model, tree, mesh, length=128):
+    """Each row's log-prob, and the gradient of their sum under `signal`."""
+    rows, gradients = np.arange(len(tree.rows.node)), []
+    logprobs = np.zeros(len(rows))
+    for batch in pack_tree(tree, rows, signal(len(rows)), length, packs_at_once(mesh)):
+        gradient, found = jax.device_get(pack_pass(model, batch, mesh))
+        logprobs[batch.row[batch.row_used]] = found[batch.row_used]
+        gradients.append(gradient)
+    return logprobs, jax.tree.map(lambda *parts: sum(parts), *gradients)
+
+
+def plain_pass(model, calls, routes=None):
+    def loss(model):
+        found = plain_logprobs(model, calls, routes)
+        return found @ signal(len(found)), found
+
+    return jax.jit(jax.grad(loss, has_aux=True))(model)[::-1]
+
+
+def assert_close(ours, expected, tolerance=2e-5):
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a, float), np.asarray(b, float)
+        assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mesh", "length"),
+    [
+        (MOE, "expert=2,sequence=2,tensor=2", 256),
+        (HYBRID, "fsdp=2,sequence=2,tensor=2", 256),
+        pytest.param(MOE, "data=2,fsdp=2,expert=2", 128, marks=pytest.mark.slow),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_split_trees_give_the_logprobs_and_gradient_of_sequences(architecture, mesh, length):
+    episodes, mesh = random_episodes(0, groups=8, group_size=4), make_mesh(mesh)
+    tree = shard_of(episodes).tree
+    assert len(tree.token) > 2 * length
+    ours = tree_pass(random_decoder(architecture, mesh, 0), tree, mesh, length)
+    assert_close(ours, plain_pass(random_decoder(architecture, ONE, 0), calls_of(episodes)))
+
+
+def test_recorded_experts_replace_the_choice_but_the_router_still_gates_and_learns():
+    episodes, model = random_episodes(1), random_decoder(MOE, ONE, 0)
+    tree, forced = shard_of(episodes).tree, [[7, 2], [0, 5]]
+
+    def replayed(row):
+        routes = np.tile(np.uint16(row), (len(tree.token), 1))
+        return tree_pass(model, msgspec.structs.replace(tree, routes=routes), ONE)
+
+    ours, own = replayed(np.ravel(forced)), replayed([NO_ROUTE] * 4)
+    assert_close(ours, plain_pass(model, calls_of(episodes), forced))
+    assert_close(own[0], jax.jit(lambda: plain_logprobs(model, calls_of(episodes)))())
+    assert np.abs(ours[0] - own[0]).max() > 0.01
+    for name in "expert_up", "expert_down":
+        learning = np.abs(ours[1].weight(name)).sum((2, 3)) > 0
+        assert [np.flatnonzero(layer).tolist() for layer in learning] == [[2, 7], [0, 5]]
+    with pytest.raises(InputError, match=r"recorded 3 experts .* chooses 4"):
+        replayed([1, 2, 3])
+
+
+def mixing_inputs(packs, tokens, experts, width=16):
+    rng = np.random.default_rng(0)
+    names = "expert_gate", "expert_up", "expert_down"
+    weights = {n: rng.standard_normal((experts, width, width), np.float32) / 4 for n in names}
+    x = rng.standard_normal((packs, tokens, width), np.float32)
+    return x, rng.random((packs, tokens, 2), np.float32), weights
+
+
+def with_gradients(mix):
+    def run(choice, x, gates, weights):
+        out, pull = jax.vjp(lambda *inputs: mix(inputs[0], choice, *inputs[1:]), x, gates, weights)
+        return out, pull(jnp.cos(x))
+
+    return jax.jit(run)
+
+
+def test_no_token_is_dropped_however_uneven_the_routing():
+    mesh, rng = make_mesh("fsdp=2,expert=4"), np.random.default_rng(0)
+    ours = with_gradients(functools.partial(mix_spread, mesh=mesh))
+    plain, inputs = with_gradients(every_expert), mixing_inputs(8, 24, 8)
+    shares = [np.eye(9)[0], np.eye(9)[7], *rng.dirichlet([0.3] * 9, 10)]  # 8 is for padding
+    for share in shares:
+        choice = rng.choice(9, (8, 24, 2), p=share).astype(np.int32)
+        assert_close(ours(choice, *inputs), plain(choice, *inputs))
+    x, gates, weights = inputs
+    x, weights = jax.tree.map(lambda each: each.astype(jnp.bfloat16), (x, weights))
+    assert_close(ours(choice, x, gates, weights), plain(choice, *inputs), 0.03)
+
+
+@pytest.mark.slow
+def test_the_tpu_kernel_mixes_the_same_in_interpret_mode(monkeypatch):
+    from jax.experimental.pallas.ops.tpu import megablox
+
+    monkeypatch.setattr(megablox, "gmm", functools.partial(megablox.gmm, interpret=True))
+    monkeypatch.setattr("whiffletree.engine.model.moe.grouped_path", lambda mesh: "megablox")
+    monkeypatch.setattr(grouped_matmul, "_MEGABLOX_ROWS", 128)
+    inputs = mixing_inputs(2, 100, 4, width=128)
+    choice = np.random.default_rng(0).choice([0, 0, 1, 3, 4], (2, 100, 2)).astype(np.int32)
+    ours = with_gradients(functools.partial(mix_spread, mesh=make_mesh("expert=2")))
+    assert_close(ours(choice, *inputs), with_gradients(every_expert)(choice, *inputs))
+
+
+def test_experts_cost_about_what_the_chosen_ones_must_and_lower_for_a_gpu():
+    tokens, width = 2048, 256
+    inputs = np.zeros((1, tokens, 2), np.int32), *mixing_inputs(1, tokens, 32, width)
+    traced = with_gradients(functools.partial(mix_spread, mesh=ONE)).trace(*inputs)
+    ideal = 3 * (tokens * 2) * 3 * (2 * width * width)
+    assert ideal < traced.lower().compile().cost_analysis()["flops"] < 1.35 * ideal
+    assert "ragged_dot" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "mesh"),
+    [
+        (MOE, "expert=2,tensor=2"),
+        (HYBRID, "data=1"),
+        pytest.param(HYBRID, "fsdp=2,tensor=2", marks=pytest.mark.slow),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_the_sampler_agrees_with_the_trainer_across_turns_forks_and_evictions(architecture, mesh):
+    mesh = make_mesh(mesh)
+    sampler = EmbeddedSampler(random_decoder(architecture, mesh, 0), 0, mesh, 128, 160)
+
+    async def play(number):
+        prompt = [*range(number % 2, 37 - 3 * number), number]
+        calls, known = [], 0
+        for turn in range(2):
+            request = SampleRequest(prompt, 9, 1.0, frozenset(), 2 * number + turn, known)
+            sample = await sampler.sample(request)
+            calls.append(call(prompt, sample.ids, sample.logprobs, routes=sample.routes))
+            known, prompt = len(prompt) + len(sample.ids) - 1, prompt + sample.ids + [7] * 5
+        assert sum(len(each.routes) for each in calls) == known * 2 * architecture.route_width
+        return episode(1, *calls)
+
+    async def play_all():
+        return await asyncio.gather(*map(play, range(8)))
+
+    episodes, model = asyncio.run(play_all()), random_decoder(architecture, ONE, 0)
+    tree = shard_of(episodes).tree
+    expected = jax.jit(lambda: plain_logprobs(model, calls_of(episodes)))()
+    np.testing.assert_allclose(tree.rows.logprob, expected, atol=1e-5)
+    if architecture.experts:
+        leaf = tree.subtree_end == np.arange(len(tree.token)) + 1
+        np.testing.assert_array_equal((tree.routes == NO_ROUTE).any(1), leaf)
+        assert tree.route_conflicts == 0
+        np.testing.assert_allclose(tree_pass(model, tree, ONE)[0], expected, atol=1e-5)
+
+
+def test_any_order_of_layers_runs_in_that_order():
+    def layer(carry, own):
+        [(name, index)] = own.items()
+        return carry[0].at[carry[1]].set(100 * ord(name) + index), carry[1] + 1
+
+    rng = np.random.default_rng(0)
+    for order in "cca" * 2 + "ccca" * 4 + "cca" * 2 + "cc", "".join(rng.choice([*"abc"], 20)):
+        stacks = {name: jnp.arange(order.count(name)) for name in set(order)}
+        run = functools.partial(scan_layers, layer, kinds=[frozenset(name) for name in order])
+        seen, _ = jax.jit(run)((jnp.zeros(len(order), int), 0), stacks)
+        assert seen.tolist() == [100 * ord(x) + order[:n].count(x) for n, x in enumerate(order)]
+
+
+def test_a_deeper_hybrid_is_no_larger_a_program():
+    [batch] = pack_tree(shard_of([episode(1)]).tree, np.arange(1), np.ones(1), 128, 1)
+
+    def products(layers):
+        convolutions = tuple(n for n in range(layers) if n % 3 != 2)
+        deep = dataclasses.replace(HYBRID, layers=layers, convolution_layers=convolutions)
+        traced = jax.jit(target_logprobs, static_argnums=(3, 4)).lower(
+            abstract_decoder(deep, ONE), batch, 1.0, ONE, True
+        )
+        return traced.as_text().count("dot_general")
+
+    assert products(6) == products(60) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "mesh", "changes"),
+    [
+        ("Qwen3Moe", "expert=2", {"model_type": "qwen3_moe", **TINY_EXPERTS}),
+        ("Lfm2", "sequence=2", {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}),
+    ],
+    ids=["moe", "lfm2"],
+)
+def test_train_runs_end_to_end_and_its_export_reloads(tmp_path, family, mesh, changes):
+    (model := tmp_path / "model").mkdir()
+    make_tiny_model(model, architectures=[f"{family}ForCausalLM"], **changes)
+    flags = [
+        *("--config=smoke", f"--model={model}", f"--mesh={mesh}", f"--run_dir={tmp_path / 'run'}"),
+        *("--eval_episodes=0", "--warm_start_steps=20", "--steps=2", "--length_penalty=0.01"),
+        *("--groups_per_step=2", "--group_size=4"),
+    ]
+    train(parse(TrainConfig, flags), Silent())
+    run, has_experts = RunFolder(tmp_path / "run"), family == "Qwen3Moe"
+    for line in run.metrics.read():
+        assert line["logprob_gap"] < 1e-5 < line["gradient_norm"]
+        assert line.get("route_conflicts") == (0 if has_experts else None)
+    shard = read_shard(run.shard("step-000002"))
+    tree, episodes = shard.tree, shard.episodes
+    assert any(len(each.calls) > 1 for each in episodes)
+    if has_experts:  # also at the ends of turns, and at no other place
+        leaf = tree.subtree_end == np.arange(len(tree.token)) + 1
+        np.testing.assert_array_equal((tree.routes == NO_ROUTE).any(1), leaf)
+    assert export_run(run, tmp_path / "again", "float32") == 2
+    exported, again, start = (load_decoder(x, ONE) for x in (run.export, tmp_path / "again", model))
+    jax.tree.map(np.testing.assert_array_equal, exported, again)
+    assert all(np.any(exported.weight(name) != start.weight(name)) for name in start.weights)

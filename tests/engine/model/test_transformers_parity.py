@@ -1,0 +1,139 @@
+"""Needs the `parity` extra."""
+
+import jax
+import numpy as np
+import pytest
+import transformers
+from support import SMOLLM, call, episode, plain_logits, shard_of
+
+from whiffletree.engine.config import LoraConfig
+from whiffletree.engine.model.architecture import Architecture, locate
+from whiffletree.engine.model.hf_io import load_decoder, random_decoder, save_weights
+from whiffletree.engine.model.lora import adapted, save_adapter
+from whiffletree.engine.parallel.mesh import make_mesh
+from whiffletree.engine.runtime.export import export_model
+from whiffletree.engine.trainer.checkpoints import Checkpoints
+from whiffletree.engine.trainer.forward import tree_hidden
+from whiffletree.engine.trainer.packing import pack_tree
+from whiffletree.rollout.shards import read_shard
+
+pytestmark = pytest.mark.slow
+ONE, TOKENS = make_mesh("data=1"), np.random.default_rng(0).integers(96, size=100)
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+CASES = {
+    "llama": ("llama", {"tie_word_embeddings": True}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "head_dim": 32}),
+    "qwen3_moe_mixed": ("qwen3_moe", EXPERTS | {"mlp_only_layers": [1], "attention_bias": True}),
+    "qwen3_moe_stepped": ("qwen3_moe", EXPERTS | {"decoder_sparse_step": 2}),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 16}),
+    "lfm2_biased": (
+        "lfm2",
+        {
+            "layer_types": ["conv", "conv", "full_attention"],
+            "conv_bias": True,
+            "conv_L_cache": 4,
+            "block_auto_adjust_ff_dim": False,
+            "tie_word_embeddings": False,
+        },
+    ),
+}
+
+
+def their_logits(folder):
+    import torch
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model(torch.tensor(TOKENS[None])).logits[0].detach().numpy()
+
+
+def trainers_logits(model):
+    tree = shard_of([episode(1, call(TOKENS.tolist(), [0]))]).tree
+    [batch] = pack_tree(tree, np.arange(1), np.ones(1), 128, 1)
+    hidden = jax.jit(tree_hidden, static_argnums=(2, 3))(model, batch, ONE, False)
+    return hidden[0, : len(TOKENS)] @ model.head.T
+
+
+def save_random_model(case, folder):
+    import torch
+
+    family, options = CASES[case]
+    sizes = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 3, "vocab_size": 96}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+    for weight in theirs.parameters():  # biases start at 0 and norms at 1, which would hide them
+        weight.data += 0.2 * torch.randn_like(weight)
+    theirs.save_pretrained(folder)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_family_has_transformers_logits_and_is_saved_unchanged(tmp_path, case):
+    import safetensors.numpy
+
+    save_random_model(case, tmp_path)
+    model, expected = load_decoder(tmp_path, ONE), their_logits(tmp_path)
+    np.testing.assert_allclose(trainers_logits(model), expected, atol=5e-4)
+    if not model.architecture.experts and not model.architecture.convolution_layers:
+        np.testing.assert_allclose(plain_logits(model, TOKENS[None])[0], expected, atol=5e-4)
+    (out := tmp_path / "out").mkdir()
+    save_weights(model, out)
+    before, after = (safetensors.numpy.load_file(f / "model.safetensors") for f in (tmp_path, out))
+    np.testing.assert_equal(after, before)
+
+
+@pytest.mark.parametrize(
+    ("case", "targets"), [("qwen3", "q_proj,down_proj"), ("qwen3_moe_mixed", ""), ("lfm2", "")]
+)
+def test_an_adapter_has_the_trainers_logits_in_peft_and_merged(tmp_path, case, targets):
+    import peft
+    import torch
+
+    base, adapter, merged = (tmp_path / name for name in ("base", "adapter", "merged"))
+    save_random_model(case, base)
+    lora = LoraConfig(lora_rank=8, lora_alpha=16, lora_targets=targets)
+    model = random_decoder(adapted(Architecture.read(base), lora), ONE, 0)
+    model = model.on(load_decoder(base, ONE))
+    ours = trainers_logits(model)
+    assert np.abs(ours - their_logits(base)).max() > 1
+
+    adapter.mkdir()
+    save_adapter(model, adapter, base_name=str(base))
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    logits = theirs(torch.tensor(TOKENS[None])).logits[0].detach().numpy()
+    np.testing.assert_allclose(ours, logits, atol=5e-4)
+    export_model(model, base, merged, "float32")
+    np.testing.assert_allclose(ours, their_logits(merged), atol=5e-4)
+
+
+def test_smollm2_has_transformers_logits():
+    folder = locate(SMOLLM)
+    ours = trainers_logits(load_decoder(folder, ONE))
+    np.testing.assert_allclose(ours, their_logits(folder), atol=2e-3)
+
+
+def test_an_export_has_the_trainers_logits_and_generates_a_call(smoke_run):
+    folder, _ = smoke_run
+    with Checkpoints(folder / "checkpoints") as checkpoints:
+        trained = checkpoints.weights(checkpoints.latest, Architecture.read(folder / "model"), ONE)
+    np.testing.assert_allclose(trainers_logits(trained), their_logits(folder / "export"), atol=1e-4)
+
+    import torch
+
+    prompt = read_shard(folder / "shards/step-000001.zarr").episodes[0].calls[0].prompt_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "export")
+    ids = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=100)[0]
+    text = transformers.AutoTokenizer.from_pretrained(folder / "export").decode(ids[len(prompt) :])
+    assert text.endswith("</tool_call><|im_end|>")
