@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.decoder import Decoder, Weight, base_table, weight_table
+from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, STORAGE, sharding
 from whiffletree.proxy.errors import InputError
 
@@ -197,12 +198,7 @@ def write_files(
             (folder / f"{stem}{_INDEX}").write_text(json.dumps(index, indent=1))
         with _tensors(folder, table, stem):
             pass  # opening them checks that every weight is there, in its shape
-    wait_for_all()
-
-
-def wait_for_all() -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("weights")
+    multihost.wait_for_all()
 
 
 def _names(weight: Weight) -> list[str]:

@@ -5,7 +5,6 @@ long rollout, and could not be left when a peer has failed.
 """
 
 import contextlib
-import functools
 import itertools
 import logging
 import os
@@ -21,11 +20,9 @@ from typing import Any
 import jax
 import msgspec
 from jax._src.distributed import global_state  # JAX has no public name for the store
-from jax.sharding import Mesh, NamedSharding
-from jax.typing import DTypeLike
+from jax.experimental import multihost_utils
 
 from whiffletree.engine.config import HostsConfig, TrainConfig
-from whiffletree.engine.parallel.mesh import PACKS, host_mesh, packs_at_once, sharding
 from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped, describe
 from whiffletree.rollout.execution.event_loop import Background
 from whiffletree.rollout.store.run_folder import flattened
@@ -53,6 +50,11 @@ def lead[T](work: Callable[[], T]) -> T | None:
     results: list[T] = []
     decide(lambda: results.append(work()))
     return results[0] if results else None
+
+
+def wait_for_all() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("weights")
 
 
 def relay_stops(background: Background) -> None:
@@ -229,57 +231,3 @@ class _Link:
 
 
 _link: _Link | None = None
-
-
-@functools.cache
-def own_packs(mesh: Mesh) -> tuple[int, ...] | None:
-    """Which of the packs that run at once are on this process's devices; None if it is alone."""
-    if jax.process_count() == 1:
-        return None
-    parts = sharding(mesh, PACKS).addressable_devices_indices_map((packs_at_once(mesh),))
-    return tuple(sorted({_first(index) for index in parts.values()}))
-
-
-def _first(index: Any) -> int:
-    return index[0].start or 0
-
-
-def placed[T](packs: T, mesh: Mesh) -> T:
-    """Arrays with an entry for each of `own_packs`, as arrays over the whole mesh."""
-    where, own = sharding(mesh, PACKS), own_packs(mesh)
-
-    def place(array: Any) -> Any:
-        if own is None:
-            return jax.device_put(array, where)
-        shape = packs_at_once(mesh), *array.shape[1:]
-        return jax.make_array_from_callback(
-            shape, where, lambda index: array[own.index(_first(index))][None]
-        )
-
-    on_devices: T = jax.tree.map(place, packs)
-    return on_devices
-
-
-@functools.cache
-def own_mesh(mesh: Mesh) -> Mesh:
-    """Where this process samples."""
-    return mesh if jax.process_count() == 1 else host_mesh(mesh, jax.local_devices())
-
-
-def with_leader[T](weights: T, mesh: Mesh, dtype: DTypeLike) -> T:
-    """Every process calls it. The weights go to the leader's `own_mesh`, one at a time, and
-    never through host memory; the other processes are left with none."""
-
-    def moved(array: Any) -> Any:
-        whole = _replicated(array, mesh, dtype).block_until_ready().addressable_data(0)
-        where = NamedSharding(own_mesh(mesh), array.sharding.spec)
-        return jax.device_put(whole, where) if leads() else None
-
-    found: T = weights if jax.process_count() == 1 else jax.tree.map(moved, weights)
-    return found
-
-
-@functools.partial(jax.jit, static_argnames=("mesh", "dtype"))
-def _replicated(array: jax.Array, mesh: Mesh, dtype: DTypeLike) -> jax.Array:
-    whole: jax.Array = jax.lax.with_sharding_constraint(array.astype(dtype), sharding(mesh))
-    return whole

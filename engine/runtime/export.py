@@ -25,9 +25,9 @@ from whiffletree.engine.model.hf_io import (
     abstract_decoder,
     reading,
     save_weights,
-    wait_for_all,
     write_weights,
 )
+from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.policy import OpenPolicy, make_tokenizer_portable
 from whiffletree.engine.trainer.checkpoints import Checkpoints
@@ -127,7 +127,7 @@ def _described(
             if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
                 _amend(folder / "config.json", dtype=dtype, torch_dtype=dtype)
             yield folder
-    wait_for_all()
+    multihost.wait_for_all()
 
 
 def _amend(path: Path, **fields: object) -> None:

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from whiffletree.engine.config import PolicyConfig
 from whiffletree.engine.model.architecture import Architecture, locate
 from whiffletree.engine.model.decoder import Decoder
-from whiffletree.engine.model.hf_io import check_divides, load_decoder, wait_for_all
+from whiffletree.engine.model.hf_io import check_divides, load_decoder
 from whiffletree.engine.model.tiny import make_tiny_model
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import multihost, placement
 from whiffletree.engine.parallel.mesh import make_mesh, on_cpu
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler
 from whiffletree.engine.trainer.step import cast, compute_dtype
@@ -49,7 +49,7 @@ class OpenPolicy:
         return load_decoder(self.folder, self.mesh, dtype)
 
     def sampler(self, model: Decoder, version: int) -> EmbeddedSampler:
-        weights, mesh = cast(model, self.dtype), multihost.own_mesh(self.mesh)
+        weights, mesh = cast(model, self.dtype), placement.own_mesh(self.mesh)
         return EmbeddedSampler(weights, version, mesh, self.max_context, self.cache_tokens)
 
 
@@ -126,7 +126,7 @@ def _make_tiny(folder: Path) -> None:
     if multihost.leads():
         make_tiny_model(folder)
     else:
-        wait_for_all()  # as saving its weights does
+        multihost.wait_for_all()  # as saving its weights does
     files = multihost.decide(lambda: {each.name: each.read_bytes() for each in folder.iterdir()})
     for name, data in files.items():
         (folder / Path(name).name).write_bytes(data)

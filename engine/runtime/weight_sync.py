@@ -19,7 +19,7 @@ from whiffletree.engine.kernels.tree_attention import TILE
 from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import save_weights
 from whiffletree.engine.model.lora import adapted, save_adapter
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import multihost, placement
 from whiffletree.engine.parallel.mesh import first_tensor_group, packs_at_once
 from whiffletree.engine.runtime.policy import OpenPolicy
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler
@@ -65,7 +65,7 @@ class Publisher(Protocol):
 
 class _Embedded:
     def __init__(self, policy: OpenPolicy, background: Background, overlapped: bool) -> None:
-        if overlapped and first_tensor_group(multihost.own_mesh(policy.mesh)).size > 1:
+        if overlapped and first_tensor_group(placement.own_mesh(policy.mesh)).size > 1:
             raise InputError(  # its collectives and the trainer's could wait for each other
                 "--max_staleness: the embedded sampler overlaps with training only if it fits one "
                 "device; use SGLang servers, or a mesh that splits the model by fsdp alone"
@@ -83,7 +83,7 @@ class _Embedded:
         multihost.lead(self.rest)
         if self._overlapped:  # the next update reuses the model's memory
             model = completed(jax.tree.map(jnp.copy, trainable(model)), model)
-        model = multihost.with_leader(model, self._policy.mesh, self._policy.dtype)
+        model = placement.with_leader(model, self._policy.mesh, self._policy.dtype)
         multihost.lead(
             lambda: self._background.wait(self._switch(self._policy.sampler(model, version)))
         )
@@ -156,7 +156,7 @@ class _Served:
         shape = (
             math.lcm(TILE, mesh.shape["sequence"]),
             packs_at_once(mesh),
-            multihost.own_packs(mesh),
+            placement.own_packs(mesh),
         )
         [batch] = pack_tree(tree, np.arange(count), tree.rows.logprob, *shape)
         how = passes(self._settings, mesh)[0]._replace(temperature=1.0)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.kernels.tree_attention import TILE
 from whiffletree.engine.model.decoder import Decoder
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import packs_at_once
 from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.advantages import (
@@ -254,7 +254,7 @@ def _packed(
     settings: TrainConfig,
     mesh: Mesh,
 ) -> _Minibatch:
-    shape = pack_length(settings), packs_at_once(mesh), multihost.own_packs(mesh)
+    shape = pack_length(settings), packs_at_once(mesh), placement.own_packs(mesh)
     return _Minibatch(pack_tree(shard.tree, rows, signal, *shape), row_count)
 
 

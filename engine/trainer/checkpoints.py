@@ -21,7 +21,8 @@ from orbax.checkpoint import v1 as orbax
 
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.decoder import Decoder, completed, trainable, weight_table
-from whiffletree.engine.model.hf_io import abstract_decoder, wait_for_all
+from whiffletree.engine.model.hf_io import abstract_decoder
+from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import sharding
 from whiffletree.engine.trainer.step import CriticState, TrainState
 from whiffletree.proxy.errors import InputError, describe
@@ -114,7 +115,7 @@ class Checkpoints:
             if not jax.process_index():
                 self._remove_leftovers()
                 remove_folder(self._folder / str(step))
-            wait_for_all()
+            multihost.wait_for_all()
             target = str((self._staging or self._folder) / str(step))
             context = orbax.Context()
             context.asynchronous.timeout_secs = _SAVE_SECONDS

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.decoder import Weight, base_table, weight_table
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import placement
 from whiffletree.engine.trainer.packing import TreeBatch
 from whiffletree.engine.trainer.step import fetched
 from whiffletree.proxy.errors import InputError
@@ -35,7 +35,7 @@ def work_of(batches: Sequence[TreeBatch], mesh: Mesh) -> Work:
     )
     # Devices hold 32 bits, and a long path has more pairs than that.
     halves: list[Any] = [half.T.astype(np.int32) for half in np.divmod(own, 2**24)]
-    high, low = (fetched(half).sum(0, np.int64) for half in multihost.placed(halves, mesh))
+    high, low = (fetched(half).sum(0, np.int64) for half in placement.placed(halves, mesh))
     return Work(*(high * 2**24 + low).tolist())
 
 

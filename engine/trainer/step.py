@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from whiffletree.engine.config import ObjectiveConfig, OptimiserConfig
 from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import shardings
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import PACKS, on_cpu, sharding
 from whiffletree.engine.trainer.critic import Critic, body_from, target_values
 from whiffletree.engine.trainer.forward import target_logprobs
@@ -117,7 +117,7 @@ def outputs(
     model: Weights, batches: Sequence[TreeBatch], how: Pass, policy: Decoder | None = None
 ) -> list[Array]:
     """Log-probs or values of each batch's targets. `policy` is for a critic that has no body."""
-    return [forward(model, policy, multihost.placed(each, how.mesh), how) for each in batches]
+    return [forward(model, policy, placement.placed(each, how.mesh), how) for each in batches]
 
 
 def fetched(array: Array) -> NDArray[Any]:
@@ -126,7 +126,7 @@ def fetched(array: Array) -> NDArray[Any]:
 
 def by_row(batch: TreeBatch, per_target: Any) -> tuple[NDArray[Any], NDArray[Any]]:
     """The numbers of the rows in every host's packs, and the output for each."""
-    fields = multihost.placed(
+    fields = placement.placed(
         [batch.row, batch.row_target, batch.row_used], per_target.sharding.mesh
     )
     row, target, used = map(fetched, fields)
@@ -145,7 +145,7 @@ def gradient(
     """With no `old` outputs the pass is on-policy, and its own serve."""
     total, all_sums, all_logprobs, packed = zero_gradient(model), [], [], 0
     for index, batch in enumerate(batches):
-        placed, blank = multihost.placed(
+        placed, blank = placement.placed(
             (batch, np.zeros(batch.target.shape, np.float32)), how.mesh
         )
         known = (old[index] if old else blank, reference[index] if reference else blank)

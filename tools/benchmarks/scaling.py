@@ -13,7 +13,7 @@ import jax
 
 from whiffletree.engine.config import ObjectiveConfig
 from whiffletree.engine.model.architecture import locate
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer.advantages import episode_of_row, group_advantages, trained_rows
 from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
@@ -134,7 +134,7 @@ def _feeding_seconds(episodes: Sequence[Episode]) -> float:
 
     def feed() -> None:
         shard = Shard(build_tree(calls_of(episodes)), tuple(episodes))
-        jax.block_until_ready(multihost.placed(_packs(shard, len(shard.tree.token)), mesh))
+        jax.block_until_ready(placement.placed(_packs(shard, len(shard.tree.token)), mesh))
 
     return _seconds(feed)
 

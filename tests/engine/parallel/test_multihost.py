@@ -222,7 +222,6 @@ SCRIPT = """
 import asyncio, sys
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine import config
-from whiffletree.engine.model import hf_io
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.execution.event_loop import open_background
 from whiffletree.tools.script import run_script
@@ -230,13 +229,13 @@ from whiffletree.tools.script import run_script
 def work(given):
     with multihost.joined(given), open_background() as background:
         multihost.relay_stops(background)
-        hf_io.wait_for_all()
+        multihost.wait_for_all()
         print("ready", file=sys.stderr, flush=True)
         if sys.argv[1] == f"{given.hosts.process_index} fails":
             raise InputError("no such thing")
         if sys.argv[1] == "0 fails":
             multihost._GRACE_SECONDS = 1
-            hf_io.wait_for_all()
+            multihost.wait_for_all()
         multihost.lead(lambda: background.wait(asyncio.Event().wait()))
 
 run_script(config.TrainConfig, work, sys.argv[2:])

@@ -1,0 +1,70 @@
+"""Which process holds which part of an array, and moves between them."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from whiffletree.engine.parallel.mesh import PACKS, host_mesh, packs_at_once, sharding
+from whiffletree.engine.parallel.multihost import leads
+
+
+@functools.cache
+def own_packs(mesh: Mesh) -> tuple[int, ...] | None:
+    """Of the packs that run at once, those on this process's devices. None in a single process."""
+    if jax.process_count() == 1:
+        return None
+    parts = sharding(mesh, PACKS).addressable_devices_indices_map((packs_at_once(mesh),))
+    return tuple(sorted({_first(index) for index in parts.values()}))
+
+
+def _first(index: Any) -> int:
+    return index[0].start or 0
+
+
+def placed[T](packs: T, mesh: Mesh) -> T:
+    """Turns arrays that have an entry for each of `own_packs` into arrays over the whole mesh."""
+    where, own = sharding(mesh, PACKS), own_packs(mesh)
+
+    def place(array: Any) -> Any:
+        if own is None:
+            return jax.device_put(array, where)
+        shape = packs_at_once(mesh), *array.shape[1:]
+        return jax.make_array_from_callback(
+            shape, where, lambda index: array[own.index(_first(index))][None]
+        )
+
+    on_devices: T = jax.tree.map(place, packs)
+    return on_devices
+
+
+@functools.cache
+def own_mesh(mesh: Mesh) -> Mesh:
+    """The mesh on which this process samples."""
+    return mesh if jax.process_count() == 1 else host_mesh(mesh, jax.local_devices())
+
+
+def with_leader[T](weights: T, mesh: Mesh, dtype: DTypeLike) -> T:
+    """Moves the weights to the leader's `own_mesh`, one at a time and never through host memory.
+
+    Every process must call it. The followers get None in place of each array.
+    """
+
+    def moved(array: Any) -> Any:
+        whole = _replicated(array, mesh, dtype).block_until_ready().addressable_data(0)
+        where = NamedSharding(own_mesh(mesh), array.sharding.spec)
+        return jax.device_put(whole, where) if leads() else None
+
+    found: T = weights if jax.process_count() == 1 else jax.tree.map(moved, weights)
+    return found
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "dtype"))
+def _replicated(
+    array: Float[Array, "*shape"], mesh: Mesh, dtype: DTypeLike
+) -> Float[Array, "*shape"]:
+    whole: Array = jax.lax.with_sharding_constraint(array.astype(dtype), sharding(mesh))
+    return whole
