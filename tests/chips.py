@@ -9,7 +9,7 @@ from support import SMALL
 
 # The smallest that accelerators' kernels take.
 DENSE = dataclasses.replace(
-    SMALL, vocabulary=256, width=256, mlp_width=256, head_dim=64, rope_frequencies=(0.5,) * 32
+    SMALL, vocab_size=256, hidden_size=256, mlp_width=256, head_dim=64, rope_frequencies=(0.5,) * 32
 )
 MOE = dataclasses.replace(
     DENSE, layers=1, expert_layers=(0,), experts=32, experts_per_token=4, expert_width=1024

@@ -18,8 +18,8 @@ from whiffletree.rollout.tree import build_tree, calls_of
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = Architecture(
-    vocabulary=50,
-    width=32,
+    vocab_size=50,
+    hidden_size=32,
     layers=2,
     heads=4,
     kv_heads=2,

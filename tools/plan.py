@@ -17,7 +17,7 @@ from whiffletree.tools.display import print_json, print_table
 from whiffletree.tools.script import JsonFlag, run_script
 
 if TYPE_CHECKING:
-    from whiffletree.engine.jobs.plan import Plan
+    from whiffletree.engine.jobs.plan import RunPlan
     from whiffletree.engine.model.architecture import Architecture
 
 
@@ -64,7 +64,7 @@ def architecture_of(model: str) -> "Architecture":
         return Architecture.read(Path(folder))
 
 
-def _print(found: "Plan") -> None:
+def _print(found: "RunPlan") -> None:
     mesh = ",".join(f"{axis}={size}" for axis, size in found.mesh.items()) or "one chip"
     experts, sampler = f"{found.experts} for experts, " * bool(found.experts), found.sampler
     print(

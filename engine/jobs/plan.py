@@ -67,7 +67,7 @@ class Program(msgspec.Struct, frozen=True):
     """Calls of Pallas kernels in the program, counted in the same way."""
 
 
-class Sampler(msgspec.Struct, frozen=True):
+class SamplerPlan(msgspec.Struct, frozen=True):
     """The embedded sampler, which takes turns with the step on some of the first host's chips."""
 
     chips: int
@@ -80,7 +80,7 @@ class Sampler(msgspec.Struct, frozen=True):
     programs: list[Program]
 
 
-class Plan(msgspec.Struct, frozen=True):
+class RunPlan(msgspec.Struct, frozen=True):
     topology: str
     chips: int
     mesh: dict[str, int]
@@ -98,7 +98,7 @@ class Plan(msgspec.Struct, frozen=True):
     flops_per_pack: float
     """By arithmetic: the policy's forward and backward pass over one path that fills a pack."""
     programs: list[Program]
-    sampler: Sampler
+    sampler: SamplerPlan
     advice: list[str]
 
 
@@ -116,7 +116,7 @@ class DeviceCall(NamedTuple):
             return self.function.trace(*self.arguments).lower(lowering_platforms=(platform,))
 
 
-def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> Plan:
+def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> RunPlan:
     if (context := settings.rollouts.sampling.max_context) > architecture.max_positions:
         most = architecture.max_positions
         raise InputError(f"--max_context={context}: {settings.policy.model} allows at most {most}")
@@ -132,7 +132,7 @@ def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> Pl
         programs = [_compiled(call, available) for call in calls]
         sampler = _sampler(settings, architecture, mesh, available)
     state = max(_gib((c.arguments, c.idle)) for c in calls if c.function is train_step.apply)
-    found = Plan(
+    found = RunPlan(
         topology=topology,
         chips=mesh.size,
         mesh={axis: size for axis, size in mesh.shape.items() if size > 1},
@@ -161,12 +161,12 @@ def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> Pl
 
 def _sampler(
     settings: TrainConfig, architecture: Architecture, mesh: Mesh, available: float
-) -> Sampler:
+) -> SamplerPlan:
     calls = list(sampler_calls(settings, architecture, mesh))
     programs = [_compiled(call, available) for call in calls]
     most = max(each.gib_per_chip for each in programs)
-    pool: decode.Pool = calls[0].arguments[1]
-    return Sampler(
+    pool: decode.KVCache = calls[0].arguments[1]
+    return SamplerPlan(
         chips=calls[0].mesh.size,
         cache_tokens=len(pool.hidden),
         fits=all(each.fits for each in programs),
@@ -178,7 +178,7 @@ def _sampler(
 
 def model_flops(a: Architecture, tokens: int) -> float:
     """Of the products in a forward and a backward pass, with none computed twice."""
-    used = float(a.vocabulary * a.width)
+    used = float(a.vocab_size * a.hidden_size)
     for name, weight in base_table(a).items():
         if weight.stacked and len(weight.shape) > 2:
             share = a.experts_per_token / a.experts if name.startswith("expert_") else 1
@@ -187,7 +187,7 @@ def model_flops(a: Architecture, tokens: int) -> float:
     return (4 if a.adapter else 6) * used * tokens + 6 * attention
 
 
-def advice(found: Plan, settings: TrainConfig, architecture: Architecture) -> Iterator[str]:
+def advice(found: RunPlan, settings: TrainConfig, architecture: Architecture) -> Iterator[str]:
     """What to change in a run that does not fit, with what costs least first."""
     sizes = collections.defaultdict(lambda: 1, found.mesh)
     if found.memory_share * found.gib_per_chip / found.gib_available < _MOST_SHARE:

@@ -28,7 +28,7 @@ SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type
 
 # Pallas exports no static type that covers references and their views, nor one for layouts.
 Ref = Any
-Layout = Any
+RegisterLayout = Any
 _Carry = tuple[Array, ...]
 _Pipeline = Callable[[_Carry], _Carry]
 _Saved = tuple[Array, Array, Array, Array, Array, Array]
@@ -45,7 +45,7 @@ def _visits(subtree_end: Array) -> tuple[Array, Array, Array]:
     return order.astype(jnp.int32), needed.sum(1, dtype=jnp.int32), whole.sum(1, dtype=jnp.int32)
 
 
-def _full(shape: tuple[int, ...], value: float, layout: Layout) -> Array:
+def _full(shape: tuple[int, ...], value: float, layout: RegisterLayout) -> Array:
     filled: Array = plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
     return filled
 

@@ -17,7 +17,7 @@ type GroupedPath = Literal["megablox", "mosaic", "tiles"]
 _MEGABLOX_ROWS, _MOSAIC_BLOCK = 512, 128
 
 
-class Layout(NamedTuple):
+class GroupLayout(NamedTuple):
     """Where rows go. -1 stands for nowhere, and for nothing."""
 
     place: Array
@@ -29,7 +29,7 @@ class Layout(NamedTuple):
     tile: int
 
 
-def lay_out(expert: Array, experts: int, path: GroupedPath) -> Layout:
+def lay_out(expert: Array, experts: int, path: GroupedPath) -> GroupLayout:
     """Rows whose expert is `experts` or more are left out."""
     rows = len(expert)
     if path != "tiles":
@@ -45,7 +45,7 @@ def lay_out(expert: Array, experts: int, path: GroupedPath) -> Layout:
     owner = _owner(sizes, jnp.arange(room))
     within = jnp.arange(room) - starts[owner]
     source = jnp.where(within < counts[owner], order[first[owner] + within], -1)
-    return Layout(place, source, sizes, tile)
+    return GroupLayout(place, source, sizes, tile)
 
 
 def sort_by(key: Array, keys: int) -> tuple[Array, Array, Array]:
@@ -58,7 +58,7 @@ def _owner(sizes: Array, places: Array) -> Array:
     return (places[:, None] >= jnp.cumsum(sizes)[:-1]).sum(-1)
 
 
-def grouped_product(rows: Array, matrices: Array, layout: Layout, path: GroupedPath) -> Array:
+def grouped_matmul(rows: Array, matrices: Array, layout: GroupLayout, path: GroupedPath) -> Array:
     """[places, in] by [experts, out, in]. Places that hold nothing may come out as anything."""
     if path == "megablox":
         # Imported here so that other devices never load Mosaic TPU.

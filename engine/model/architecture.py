@@ -43,8 +43,8 @@ class Adapter:
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    vocabulary: int
-    width: int
+    vocab_size: int
+    hidden_size: int
     layers: int
     heads: int
     kv_heads: int
@@ -112,8 +112,8 @@ class Architecture:
         heads = config.num_attention_heads
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         found = cls(
-            vocabulary=config.vocab_size,
-            width=config.hidden_size,
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
             layers=config.num_hidden_layers,
             heads=heads,
             kv_heads=config.num_key_value_heads,

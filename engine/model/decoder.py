@@ -116,11 +116,11 @@ def base_table(a: Architecture) -> dict[str, Weight]:
     queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
     widening, narrowing = ("tensor", STORAGE), (STORAGE, "tensor")
     table = {
-        "embedding": Weight("model.embed_tokens.weight", (a.vocabulary, a.width), widening),
-        "final_norm": Weight(f"model.{modules['final_norm']}.weight", (a.width,), (None,)),
+        "embedding": Weight("model.embed_tokens.weight", (a.vocab_size, a.hidden_size), widening),
+        "final_norm": Weight(f"model.{modules['final_norm']}.weight", (a.hidden_size,), (None,)),
     }
     if not a.tied_embedding:
-        table["head"] = Weight("lm_head.weight", (a.vocabulary, a.width), widening)
+        table["head"] = Weight("lm_head.weight", (a.vocab_size, a.hidden_size), widening)
 
     def add(layers: tuple[int, ...], name: str, shape: tuple[int, ...], axes: Any = ()) -> None:
         stem, count = _LAYER + modules[name], len(layers)
@@ -131,22 +131,22 @@ def base_table(a: Architecture) -> dict[str, Weight]:
             table[f"{name}_bias"] = Weight(f"{stem}.bias", (count, shape[0]), (None, None), layers)
 
     for name, size in ("q", queries), ("k", keys), ("v", keys):
-        add(a.attention_layers, name, (size, a.width), widening)
-    add(a.attention_layers, "o", (a.width, queries), narrowing)
-    add(a.convolution_layers, "conv_in", (3 * a.width, a.width), widening)
-    add(a.convolution_layers, "conv", (a.width, 1, a.taps))
-    add(a.convolution_layers, "conv_out", (a.width, a.width), narrowing)
+        add(a.attention_layers, name, (size, a.hidden_size), widening)
+    add(a.attention_layers, "o", (a.hidden_size, queries), narrowing)
+    add(a.convolution_layers, "conv_in", (3 * a.hidden_size, a.hidden_size), widening)
+    add(a.convolution_layers, "conv", (a.hidden_size, 1, a.taps))
+    add(a.convolution_layers, "conv_out", (a.hidden_size, a.hidden_size), narrowing)
     for name in "gate", "up":
-        add(a.mlp_layers, name, (a.mlp_width, a.width), widening)
-    add(a.mlp_layers, "down", (a.width, a.mlp_width), narrowing)
-    add(a.expert_layers, "router", (a.experts, a.width), (None, STORAGE))
+        add(a.mlp_layers, name, (a.mlp_width, a.hidden_size), widening)
+    add(a.mlp_layers, "down", (a.hidden_size, a.mlp_width), narrowing)
+    add(a.expert_layers, "router", (a.experts, a.hidden_size), (None, STORAGE))
     for name in "expert_gate", "expert_up":
-        shape = a.experts, a.expert_width, a.width
+        shape = a.experts, a.expert_width, a.hidden_size
         add(a.expert_layers, name, shape, ("expert", "tensor", EXPERT_STORAGE))
-    shape = a.experts, a.width, a.expert_width
+    shape = a.experts, a.hidden_size, a.expert_width
     add(a.expert_layers, "expert_down", shape, ("expert", EXPERT_STORAGE, "tensor"))
     for name in "attention_norm", "mlp_norm":
-        add(tuple(range(a.layers)), name, (a.width,))
+        add(tuple(range(a.layers)), name, (a.hidden_size,))
     for name in "q_norm", "k_norm":
         add(a.attention_layers if a.qk_norm else (), name, (a.head_dim,))
     return table

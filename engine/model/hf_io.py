@@ -239,10 +239,10 @@ def check_divides(mesh: Mesh, architecture: Architecture) -> None:
         (["sequence", "tensor"], "attention heads", a.heads),
         (["tensor"], "MLP width", a.mlp_width),
         (["tensor"], "expert width", a.expert_width),
-        (["tensor"], "vocabulary", a.vocabulary),
-        (["tensor"], "width", a.width if a.convolution_layers else 0),
+        (["tensor"], "vocabulary", a.vocab_size),
+        (["tensor"], "width", a.hidden_size if a.convolution_layers else 0),
         (["expert"], "experts", a.experts),
-        (STORAGE, "width", a.width),
+        (STORAGE, "width", a.hidden_size),
     ):
         if size % math.prod(mesh.shape[axis] for axis in axes):
             named = " x ".join(f"{x}={mesh.shape[x]}" for x in axes if mesh.shape[x] > 1)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from whiffletree.engine.kernels.grouped_matmul import (
     GroupedPath,
-    grouped_product,
+    grouped_matmul,
     lay_out,
     moved,
     sort_by,
@@ -115,7 +115,7 @@ def _apply(x: Array, choice: Array, matrices: _Matrices, path: GroupedPath) -> A
     """[tokens, choices, width]: the output of each chosen expert among `matrices`, else zeros."""
     (gate, up, down), choices = matrices, choice.shape[1]
     layout = lay_out(choice.reshape(-1), len(gate), path)
-    product = functools.partial(grouped_product, layout=layout, path=path)
+    product = functools.partial(grouped_matmul, layout=layout, path=path)
     rows = moved(x, layout.source // choices, layout.place.reshape(choice.shape))
     outputs = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)
     return moved(outputs, layout.place, layout.source[:, None]).reshape(*choice.shape, -1)

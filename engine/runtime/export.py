@@ -121,7 +121,7 @@ def _described(
             (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
             if (generation := folder / "generation_config.json").exists():
                 # No top-k: SGLang refuses 0, and transformers refuses -1 and reads none as 50.
-                _amend(generation, top_k=Architecture.read(description).vocabulary)
+                _amend(generation, top_k=Architecture.read(description).vocab_size)
             if (tokenizer := folder / "tokenizer_config.json").exists():
                 make_tokenizer_portable(tokenizer)
             if form == "merged":  # before 4.56, transformers reads only `torch_dtype`

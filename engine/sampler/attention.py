@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from whiffletree.engine.sampler.attention_plan import Plan, Reads
+from whiffletree.engine.sampler.attention_plan import AttentionPlan, Reads
 
 type _Sums = tuple[Array, Array, Array]
 """Weighted values, their weights, and the power of two by which both are to be multiplied."""
@@ -19,7 +19,7 @@ _LOWEST = -(2.0**20)
 
 
 def attend(
-    q: Array, keys: Array, values: Array, layer: Array, positions: Array, plan: Plan
+    q: Array, keys: Array, values: Array, layer: Array, positions: Array, plan: AttentionPlan
 ) -> Array:
     """`q` is [rows, tokens, heads, dim]; the pool is [layers, kv_heads, slots, dim]."""
     (rows, count, _, dim), kv_heads = q.shape, keys.shape[1]

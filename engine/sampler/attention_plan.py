@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 type _Ints = NDArray[np.int32]
 
 
-class Reading(NamedTuple):
+class ReadConfig(NamedTuple):
     """How one kind of call reads. It fixes the shapes of every plan."""
 
     block: int
@@ -34,7 +34,7 @@ class Reads(NamedTuple):
     """How many are in use."""
 
 
-class Plan(NamedTuple):
+class AttentionPlan(NamedTuple):
     slots: _Ints
     """[blocks, keys]"""
     starts: _Ints
@@ -42,14 +42,16 @@ class Plan(NamedTuple):
     reads: tuple[Reads, ...]
 
 
-class Row(NamedTuple):
+class RowPath(NamedTuple):
     path: Sequence[int]
     """Slots from the root on, with those that the call will fill."""
     prompt: int
     """Blocks that end beyond this length are read for this row alone."""
 
 
-def plan_reads(rows: Sequence[Row], how: Reading, count: int, context: int, slots: int) -> Plan:
+def plan_reads(
+    rows: Sequence[RowPath], how: ReadConfig, count: int, context: int, slots: int
+) -> AttentionPlan:
     """`count` rows of `context` tokens in a pool of `slots` are the most that any plan holds."""
     size, depth = how.block, math.ceil(context / how.block)
     # Each fork, and each row's end, adds at most one block to those that fill the pool.
@@ -83,4 +85,4 @@ def plan_reads(rows: Sequence[Row], how: Reading, count: int, context: int, slot
         used = np.asarray(math.ceil(len(reads) / width), np.int32)
         return Reads(block.reshape(batches, width), seated.reshape(batches, width, seats), used)
 
-    return Plan(table, starts, tuple(padded(*each) for each in by_seats.items()))
+    return AttentionPlan(table, starts, tuple(padded(*each) for each in by_seats.items()))

@@ -15,12 +15,12 @@ from whiffletree.engine.model.decoder import Decoder, times_transposed
 from whiffletree.engine.model.moe import mix_shared, route
 from whiffletree.engine.parallel.mesh import on_cpu, sharding
 from whiffletree.engine.sampler.attention import attend
-from whiffletree.engine.sampler.attention_plan import Plan
+from whiffletree.engine.sampler.attention_plan import AttentionPlan
 
 _GROUP, _WORTH_A_LOOP = 32, 2**16
 
 
-class Pool(NamedTuple):
+class KVCache(NamedTuple):
     keys: Array
     """[attention layers, kv_heads, slots, head_dim]"""
     values: Array
@@ -30,23 +30,23 @@ class Pool(NamedTuple):
     """[convolution layers, slots, width]: their inputs, so that any token can be extended."""
 
 
-def abstract_pool(model: Decoder, slots: int, mesh: Mesh) -> Pool:
+def abstract_kv_cache(model: Decoder, slots: int, mesh: Mesh) -> KVCache:
     a, dtype = model.architecture, model.head.dtype
     shape = len(a.attention_layers), a.kv_heads, slots, a.head_dim
     by_head, by_channel = sharding(mesh, None, "tensor"), sharding(mesh, None, None, "tensor")
-    channels = a.width if a.convolution_layers else 0
+    channels = a.hidden_size if a.convolution_layers else 0
     array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=dtype)
-    return Pool(
+    return KVCache(
         array(shape, sharding=by_head),
         array(shape, sharding=by_head),
-        array((slots, a.width), sharding=sharding(mesh)),
+        array((slots, a.hidden_size), sharding=sharding(mesh)),
         array((len(a.convolution_layers), slots, channels), sharding=by_channel),
     )
 
 
-def empty_pool(model: Decoder, slots: int, mesh: Mesh) -> Pool:
-    shapes = abstract_pool(model, slots, mesh)
-    return Pool(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in shapes))
+def empty_kv_cache(model: Decoder, slots: int, mesh: Mesh) -> KVCache:
+    shapes = abstract_kv_cache(model, slots, mesh)
+    return KVCache(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in shapes))
 
 
 def looks_back(model: Decoder) -> int:
@@ -54,18 +54,18 @@ def looks_back(model: Decoder) -> int:
     return model.architecture.taps - 1 if model.architecture.convolution_layers else 0
 
 
-type _State = tuple[Pool, Array]
+type _State = tuple[KVCache, Array]
 """The pool, and the routes of the call's tokens."""
 
 
 @functools.partial(jax.jit, static_argnames="mesh", donate_argnames="pool")
 def extend(
     model: Decoder,
-    pool: Pool,
+    pool: KVCache,
     tokens: Array,
     positions: Array,
     window: Array,
-    plan: Plan,
+    plan: AttentionPlan,
     mesh: Mesh,
 ) -> _State:
     """Computes [rows, tokens] into the pool.
@@ -156,7 +156,7 @@ class Draws(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    pool: Pool
+    pool: KVCache
     tokens: Array
     """[steps, requests]; -1 once a request has stopped or parted from its row."""
     logprobs: Array
@@ -167,10 +167,10 @@ class Decoded(NamedTuple):
 @functools.partial(jax.jit, static_argnames=("steps", "mesh"), donate_argnames="pool")
 def decode(
     model: Decoder,
-    pool: Pool,
+    pool: KVCache,
     tips: Tips,
     draws: Draws,
-    plan: Plan,
+    plan: AttentionPlan,
     least_steps: int,
     steps: int,
     mesh: Mesh,

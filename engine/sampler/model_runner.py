@@ -16,7 +16,7 @@ from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import gathered
 from whiffletree.engine.parallel.mesh import first_tensor_group, on_cpu, sharding
 from whiffletree.engine.sampler import decode
-from whiffletree.engine.sampler.attention_plan import Plan, Reading, Row, plan_reads
+from whiffletree.engine.sampler.attention_plan import AttentionPlan, ReadConfig, RowPath, plan_reads
 from whiffletree.engine.sampler.prefix_cache import PrefixCache
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest
@@ -28,20 +28,22 @@ class _Shapes(NamedTuple):
 
     running: int
     decode_rows: int
-    decode_reading: Reading
+    decode_reads: ReadConfig
     least_steps: int
     """Decoding steps between host visits, even when requests are waiting."""
     most_steps: int
     prefill_rows: int
     prefill_tokens: int
-    prefill_reading: Reading
+    prefill_reads: ReadConfig
 
 
 # An accelerator pays less than a CPU for padding, and more for every launch and host visit.
 # With one size of shared read, a CPU's results do not depend on who else is in the batch.
-_CPU_SHAPES = _Shapes(96, 64, Reading(64, (4,), 32, 16), 1, 16, 16, 16, Reading(64, (1,), 8, 8))
+_CPU_SHAPES = _Shapes(
+    96, 64, ReadConfig(64, (4,), 32, 16), 1, 16, 16, 16, ReadConfig(64, (1,), 8, 8)
+)
 _ACCELERATOR_SHAPES = _Shapes(
-    128, 64, Reading(256, (64, 8, 1), 2048, 128), 8, 16, 16, 128, Reading(1024, (1,), 16, 16)
+    128, 64, ReadConfig(256, (64, 8, 1), 2048, 128), 8, 16, 16, 128, ReadConfig(1024, (1,), 16, 16)
 )
 _STOPS = 4
 """Stop tokens that the device knows of. What it draws after any other is discarded."""
@@ -73,30 +75,30 @@ type Group = list[Running]
 def abstract_arguments(
     model: Decoder, mesh: Mesh, max_context: int, cache_tokens: int
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Those that a `Device` gives `decode.extend` and `decode.decode`, to compile them ahead."""
+    """Those that a `ModelRunner` gives `decode.extend` and `decode.decode`, to compile them ahead."""
     shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
     slots, back = max(cache_tokens, max_context), decode.looks_back(model)
-    pool = decode.abstract_pool(model, slots, mesh)
+    pool = decode.abstract_kv_cache(model, slots, mesh)
 
     def array(*shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh))
 
-    def plan(reading: Reading, count: int) -> Any:
-        one = plan_reads([Row([0], 0)], reading, count, max_context, slots)
+    def plan(reading: ReadConfig, count: int) -> Any:
+        one = plan_reads([RowPath([0], 0)], reading, count, max_context, slots)
         return jax.tree.map(lambda x: array(*x.shape), one)
 
     count, width = shapes.prefill_rows, shapes.prefill_tokens
     tokens = array(count, width), array(count, width), array(count, back + width)
-    prefill = model, pool, *tokens, plan(shapes.prefill_reading, count), mesh
+    prefill = model, pool, *tokens, plan(shapes.prefill_reads, count), mesh
     rows, running, steps = shapes.decode_rows, shapes.running, shapes.most_steps
     computed, temperature = array(rows, dtype=bool), array(rows, dtype=np.float32)
     tips = decode.Tips(array(rows), array(rows), array(rows, back + steps), computed, temperature)
     seeds, stops = array(running, 2, dtype=np.uint32), array(running, _STOPS)
     draws = decode.Draws(array(running), seeds, array(running), array(running), stops)
-    return prefill, (model, pool, tips, draws, plan(shapes.decode_reading, rows), 1, steps, mesh)
+    return prefill, (model, pool, tips, draws, plan(shapes.decode_reads, rows), 1, steps, mesh)
 
 
-class Device:
+class ModelRunner:
     """The weights and the pool, and which token each slot holds."""
 
     def __init__(self, model: Decoder, mesh: Mesh, max_context: int, slots: int) -> None:
@@ -108,18 +110,18 @@ class Device:
         self._empty()
 
     def reset(self) -> None:
-        del self._pool  # a failed call may have consumed it, and two may not fit
+        del self._kv_cache  # a failed call may have consumed it, and two may not fit
         self._empty()
 
     def free(self) -> None:
-        del self._pool, self._model
+        del self._kv_cache, self._model
 
     def routes_of(self, each: Running) -> bytes:
         return self._routes[each.path[each.request.routes_from : -1]].tobytes()
 
     def _empty(self) -> None:
         self.cache = PrefixCache(self._slots)
-        self._pool = decode.empty_pool(self._model, self._slots, self._mesh)
+        self._kv_cache = decode.empty_kv_cache(self._model, self._slots, self._mesh)
         # By slot, with one more for the padding.
         self._routes = np.zeros((self._slots + 1, self._model.architecture.route_width), "<u2")
 
@@ -133,15 +135,15 @@ class Device:
             positions[row, : len(own)] = np.arange(start, stop)
             self.cache.computed[own] = True
             self.computed_tokens += len(own)
-        rows = [Row(each.path[:stop], 0) for each, _, stop in pieces]
+        rows = [RowPath(each.path[:stop], 0) for each, _, stop in pieces]
         window = self._window(rows, [start for _, start, _ in pieces], count, width)
-        plan = self._plan(rows, shapes.prefill_reading, count)
-        self._pool, routes = decode.extend(
-            self._model, self._pool, tokens, positions, window, plan, self._mesh
+        plan = self._plan(rows, shapes.prefill_reads, count)
+        self._kv_cache, routes = decode.extend(
+            self._model, self._kv_cache, tokens, positions, window, plan, self._mesh
         )
         if routes.size:
             self._routes[window[:, back:]] = routes
-        jax.block_until_ready(self._pool)
+        jax.block_until_ready(self._kv_cache)
 
     def generate(self, groups: Sequence[Group], steps: int) -> int:
         """Returns how many steps it took."""
@@ -156,18 +158,18 @@ class Device:
             most = min(steps, max(each.tokens_left for each in group)) if leads else 1
             trails |= not leads
             spares.append(cache.borrow(most - 1))
-            rows.append(Row(path + array.array("i", spares[-1]), len(request.prompt_ids)))
+            rows.append(RowPath(path + array.array("i", spares[-1]), len(request.prompt_ids)))
             token[row], position[row] = cache.token[tip], len(path) - 1
             computed[row], temperature[row] = cache.computed[tip], request.temperature
             cache.computed[tip] = True
             taken.add(tip)
         window = self._window(rows, position.tolist(), count, shapes.most_steps)
-        self._pool, *drawn = decode.decode(
+        self._kv_cache, *drawn = decode.decode(
             self._model,
-            self._pool,
+            self._kv_cache,
             decode.Tips(token, position, window, computed, temperature),
             self._draws(groups, [len(each) + 1 for each in spares]),
-            self._plan(rows, shapes.decode_reading, count),
+            self._plan(rows, shapes.decode_reads, count),
             1 if trails else shapes.least_steps,
             shapes.most_steps,
             self._mesh,
@@ -216,7 +218,7 @@ class Device:
         return len(filled)
 
     def _window(
-        self, rows: Sequence[Row], starts: Sequence[int], count: int, width: int
+        self, rows: Sequence[RowPath], starts: Sequence[int], count: int, width: int
     ) -> NDArray[np.int32]:
         back = decode.looks_back(self._model)
         window = np.full((count, back + width), self._slots, np.int32)
@@ -225,5 +227,5 @@ class Device:
             window[at, missing : missing + len(near)] = near
         return window
 
-    def _plan(self, rows: Sequence[Row], reading: Reading, count: int) -> Plan:
+    def _plan(self, rows: Sequence[RowPath], reading: ReadConfig, count: int) -> AttentionPlan:
         return plan_reads(rows, reading, count, self._max_context, self._slots)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from whiffletree.engine.model.decoder import Decoder
-from whiffletree.engine.sampler.model_runner import Device, Group, Piece, Running
+from whiffletree.engine.sampler.model_runner import Group, ModelRunner, Piece, Running
 from whiffletree.engine.sampler.prefix_cache import ROOT
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest, Span
@@ -25,9 +25,9 @@ class EmbeddedSampler:
         self, model: Decoder, version: int, mesh: Mesh, max_context: int, cache_tokens: int
     ) -> None:
         self.device_calls = 0
-        self._device = Device(model, mesh, max_context, max(cache_tokens, max_context))
+        self._runner = ModelRunner(model, mesh, max_context, max(cache_tokens, max_context))
         self._version, self._max_context = version, max_context
-        self._shapes, self._vocabulary = self._device.shapes, model.architecture.vocabulary
+        self._shapes, self._vocab_size = self._runner.shapes, model.architecture.vocab_size
         self._prefill_waited = self._quiet_steps = 0
         self._waiting: collections.deque[Running] = collections.deque()
         self._running: list[Running] = []
@@ -35,19 +35,19 @@ class EmbeddedSampler:
 
     @property
     def computed_tokens(self) -> int:
-        return self._device.computed_tokens
+        return self._runner.computed_tokens
 
     async def retire(self) -> None:
         """Finishes its requests and frees device memory, which a stored traceback would hold."""
         if self._worker:
             await self._worker
-        self._device.free()
+        self._runner.free()
 
     async def sample(self, request: SampleRequest) -> Sample:
         prompt = request.prompt_ids
         if not prompt or not 0 < request.max_tokens <= self._max_context - len(prompt):
             raise ValueError(f"a prompt and its reply must fit in {self._max_context} tokens")
-        if min(prompt) < 0 or max(prompt) >= self._vocabulary:
+        if min(prompt) < 0 or max(prompt) >= self._vocab_size:
             raise ValueError("the prompt has an id outside the model's vocabulary")
         running = Running(request, asyncio.get_running_loop().create_future())
         self._waiting.append(running)
@@ -64,35 +64,35 @@ class EmbeddedSampler:
                     if not each.result.done():
                         each.result.set_exception(InfrastructureError(str(error)))
                 self._running.clear()
-                self._device.reset()
+                self._runner.reset()
             for each in self._running:
                 if each.ended and not each.result.done():
                     spans = (Span(self._version, len(each.ids)),)
-                    routes = self._device.routes_of(each)
+                    routes = self._runner.routes_of(each)
                     each.result.set_result(Sample(each.ids, each.logprobs, spans, routes))
 
     def _admit(self) -> bool:
         """Lets finished and cancelled requests go and waiting ones in; says if any is running."""
         for each in self._running:
             if each.result.done():
-                self._device.cache.touch(each.path)
+                self._runner.cache.touch(each.path)
         self._running = [each for each in self._running if not each.result.done()]
         while self._waiting and len(self._running) < self._shapes.running:
             newcomer = self._waiting[0]
-            if not newcomer.result.done() and not self._seat(newcomer):
+            if not newcomer.result.done() and not self._allocate(newcomer):
                 break
             self._waiting.popleft()
         return bool(self._running)
 
-    def _seat(self, newcomer: Running) -> bool:
+    def _allocate(self, newcomer: Running) -> bool:
         """Room is kept for every reply at its longest, so that none is ever cut off midway."""
         prompt, seated = newcomer.request.prompt_ids, [*self._running, newcomer]
-        path = newcomer.path = self._device.cache.find(prompt)
+        path = newcomer.path = self._runner.cache.find(prompt)
         wanted = len(prompt) - len(path) + sum(each.tokens_left for each in seated)
-        if not self._device.cache.make_room(wanted, (each.path for each in seated)):
+        if not self._runner.cache.make_room(wanted, (each.path for each in seated)):
             return False
         for token in prompt[len(path) :]:
-            path.append(self._device.cache.child(path[-1] if path else ROOT, token))
+            path.append(self._runner.cache.child(path[-1] if path else ROOT, token))
         self._running.append(newcomer)
         self._quiet_steps = 0
         return True
@@ -102,7 +102,7 @@ class EmbeddedSampler:
         shapes = self._shapes
         at_tip: dict[tuple[int, float], Group] = collections.defaultdict(list)
         for each in self._running:
-            if each.ids or self._device.cache.computed[each.path[-1]]:
+            if each.ids or self._runner.cache.computed[each.path[-1]]:
                 at_tip[each.path[-1], each.request.temperature].append(each)
         prefill = self._next_pieces()
         full = len(prefill) == shapes.prefill_rows
@@ -111,19 +111,19 @@ class EmbeddedSampler:
         self.device_calls += 1
         if prefill and (due or not at_tip):
             self._prefill_waited = self._quiet_steps = 0
-            self._device.prefill(prefill)
+            self._runner.prefill(prefill)
         else:
             # Arrivals come in bursts, so the host stays away only as long as it has been quiet.
             steps = min(max(self._quiet_steps, shapes.least_steps), shapes.most_steps)
             steps = _PREFILL_PATIENCE if full else steps
-            steps = self._device.generate(list(at_tip.values())[: shapes.decode_rows], steps)
+            steps = self._runner.generate(list(at_tip.values())[: shapes.decode_rows], steps)
             self._prefill_waited += steps * bool(prefill)
             self._quiet_steps += steps * (not prefill)
 
     def _next_pieces(self) -> list[Piece]:
         """Half of a call goes to the prompts with least left to compute, and the rest to the
         oldest. So a short prompt passes a long one, and cannot starve it."""
-        claimed, rows = self._device.cache.computed.copy(), self._shapes.prefill_rows
+        claimed, rows = self._runner.cache.computed.copy(), self._shapes.prefill_rows
 
         def pieces(order: list[Running]) -> Iterator[Piece]:
             for each in order:

@@ -55,7 +55,7 @@ def gradient_flops(a: Architecture, work: Work) -> int:
         for name, weight in (base_table(a) | trained).items()
     )
     attention = 12 * len(a.attention_layers) * a.heads * a.head_dim
-    head = (4 if a.adapter else 6) * a.vocabulary * a.width
+    head = (4 if a.adapter else 6) * a.vocab_size * a.hidden_size
     return layers * work.tokens + attention * work.pairs + head * work.targets
 
 

@@ -84,7 +84,7 @@ def fresh_critic(policy: Decoder, separate: bool, mesh: Mesh) -> CriticState:
     )
     head, bias = (
         _zero(shape, jnp.float32, sharding(mesh), _is_real(policy))
-        for shape in ((policy.architecture.width,), ())
+        for shape in ((policy.architecture.hidden_size,), ())
     )
     critic = Critic(body, head, bias)
     return CriticState(critic, _fresh_adam(critic, mesh))

@@ -91,11 +91,11 @@ def test_all_five_solve_a_task_in_one_batch_that_is_stored_exactly_and_trained(s
     settings, mesh = parse(TrainConfig, ["--max_context=4096"]), make_mesh("data=1")
     rows = trained_rows(shard, settings.objective)
     np.testing.assert_allclose(group_advantages(shard, rows, settings.objective), [1, -1] * 6, 1e-4)
-    architecture = dataclasses.replace(SMALL, vocabulary=len(smollm.tokenizer))
+    architecture = dataclasses.replace(SMALL, vocab_size=len(smollm.tokenizer))
     model = random_decoder(architecture, mesh, 0)
     before = jax.tree.map(np.array, jax.tree.leaves(model))
     # The script's log-probs are far above a random model's, which would weigh its rows down to 0.
-    shard.tree.rows.logprob[:] = -np.log(architecture.vocabulary)
+    shard.tree.rows.logprob[:] = -np.log(architecture.vocab_size)
     state, metrics = learn(initial_state(model, settings, mesh), shard, 1, None, settings, mesh)
     assert metrics["gradient_norm"] > 0
     assert all((a != b).any() for a, b in zip(before, jax.tree.leaves(state.model), strict=True))

@@ -119,7 +119,7 @@ def mosaic_kernels(function, *arguments):
 @pytest.mark.slow
 def test_our_side_of_each_gpu_row_lowers_for_cuda_at_full_size(monkeypatch):
     a = Architecture.from_config(train_pass.QWEN3_1_7B)
-    batch = gpu.one_pack(workload_tree(WORKLOADS["rewriting"], a.vocabulary), 1)
+    batch = gpu.one_pack(workload_tree(WORKLOADS["rewriting"], a.vocab_size), 1)
     total = abstract_decoder(a, ONE)
     model = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), total)
     blank = np.zeros(batch.target.shape, np.float32)

@@ -59,7 +59,7 @@ def test_a_token_pays_only_for_the_experts_that_it_chooses():
     sparse = dataclasses.replace(
         SMALL, expert_layers=(0, 1), experts=8, experts_per_token=2, expert_width=24
     )
-    routers = 2 * 8 * SMALL.width
+    routers = 2 * 8 * SMALL.hidden_size
     assert model_flops(sparse, 10) == model_flops(SMALL, 10) + 6 * 10 * routers
 
 

@@ -104,14 +104,14 @@ def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failu
     mesh = make_mesh("data=1")
     model = load_decoder(folder, mesh, jnp.bfloat16)
     a, path = model.architecture, attention_path(mesh, model.architecture.head_dim, jnp.bfloat16)
-    tree = workload_tree(WORKLOADS[workload], a.vocabulary, scale.divisor)
+    tree = workload_tree(WORKLOADS[workload], a.vocab_size, scale.divisor)
     batch, rows = gpu.one_pack(tree, scale.divisor), len(tree.rows.node)
 
     def timed(remat: bool) -> Timing:
         how = train_step.Pass(sft_loss, ObjectiveConfig(), 1.0, mesh, remat)
         found, logprobs = train_step.gradient(model, [batch], rows, how), np.zeros(rows, np.float32)
         np.put(logprobs, *train_step.by_row(batch, found.logprobs[0]))
-        logprobs += math.log(a.vocabulary)  # what they have in common would hide a difference
+        logprobs += math.log(a.vocab_size)  # what they have in common would hide a difference
         assert isinstance(found.total, Decoder)
         answer = {
             "log-probs": logprobs,
@@ -124,7 +124,7 @@ def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failu
         return Timing(seconds, answer, f"{path} attention, {peak / 2**30:.0f} GiB at most")
 
     def ceiling() -> Timing:
-        matrix, product = gpu.normal(0, *[4 * a.width] * 2), jax.jit(jnp.matmul)
+        matrix, product = gpu.normal(0, *[4 * a.hidden_size] * 2), jax.jit(jnp.matmul)
         product(matrix, matrix).block_until_ready()
         seconds = gpu.seconds_of(lambda: [product(matrix, matrix) for _ in range(20)], 20) / 20
         rate = 2 * len(matrix) ** 3 / seconds

@@ -30,16 +30,18 @@ def tree_vs_sequences(
     architecture: Architecture = _MODEL, divisor: int = 16, repeats: int = 11
 ) -> Iterator[Result]:
     jax.config.update("jax_platforms", "cpu")
-    guess = -math.log(architecture.vocabulary)
+    guess = -math.log(architecture.vocab_size)
     shared = [
         [replace(call, logprobs=[guess] * len(call.logprobs)) for call in calls]
-        for calls in workload_rollouts(WORKLOADS["cli"], architecture.vocabulary, divisor)
+        for calls in workload_rollouts(WORKLOADS["cli"], architecture.vocab_size, divisor)
     ]
     unshared = [
         [replace(call, prompt_ids=[number, *call.prompt_ids[1:]]) for call in calls]
         for number, calls in enumerate(shared)
     ]
-    setting = f"{architecture.layers} layers of width {architecture.width}, 1/{divisor} as long"
+    setting = (
+        f"{architecture.layers} layers of width {architecture.hidden_size}, 1/{divisor} as long"
+    )
     sequence = len(leaves(shared)[0].tokens)
     whole = len(build_tree([call for calls in shared for call in calls]).token)
     # Each side has packs that it fills.

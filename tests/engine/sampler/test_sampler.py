@@ -13,7 +13,7 @@ from support import SMALL, call, plain_logits, plain_logprobs
 from whiffletree.engine.model.hf_io import random_decoder
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.sampler import decode, model_runner
-from whiffletree.engine.sampler.attention_plan import Reading, Row, plan_reads
+from whiffletree.engine.sampler.attention_plan import ReadConfig, RowPath, plan_reads
 from whiffletree.engine.sampler.prefix_cache import ROOT, PrefixCache
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler
 from whiffletree.proxy.errors import InfrastructureError
@@ -76,10 +76,10 @@ def test_a_token_has_the_same_bits_in_every_row_of_a_call():
     narrow = dataclasses.replace(SMALL, heads=2, kv_heads=1)
     model, shapes = random_decoder(narrow, ONE, 0), model_runner._CPU_SHAPES
     rows = shapes.decode_rows
-    own = [Row([slot], 0) for slot in range(rows)]
-    plan, slots = plan_reads(own, shapes.decode_reading, rows, 64, rows), np.arange(rows)[:, None]
+    own = [RowPath([slot], 0) for slot in range(rows)]
+    plan, slots = plan_reads(own, shapes.decode_reads, rows, 64, rows), np.arange(rows)[:, None]
     for token in range(20):
-        pool, tokens = decode.empty_pool(model, rows, ONE), np.full((rows, 1), token)
+        pool, tokens = decode.empty_kv_cache(model, rows, ONE), np.full((rows, 1), token)
         pool, _ = decode.extend(model, pool, tokens, tokens + 30, slots, plan, ONE)
         assert len(np.unique(pool.keys[0, 0], axis=0)) == len(np.unique(pool.hidden, axis=0)) == 1
 
@@ -151,7 +151,7 @@ def test_tokens_follow_the_whole_distribution():
 
     logits = plain_logits(random_decoder(SMALL, ONE, 0), np.array([[1, 2]]))[0, -1]
     expected = np.asarray(jax.nn.softmax(logits / 0.5), np.float64)
-    seen = np.bincount(asyncio.run(draw()), minlength=SMALL.vocabulary)
+    seen = np.bincount(asyncio.run(draw()), minlength=SMALL.vocab_size)
     assert stats.chisquare(seen, expected / expected.sum() * count).pvalue > 0.01
 
 
@@ -202,7 +202,7 @@ def test_stop_tokens_that_the_device_does_not_know_still_end_a_reply():
 
 def test_an_accelerators_way_of_reading_samples_the_same_and_lowers(calls, monkeypatch):
     shapes = model_runner._CPU_SHAPES._replace(
-        decode_reading=Reading(16, (4, 2, 1), 8, 4), least_steps=8
+        decode_reads=ReadConfig(16, (4, 2, 1), 8, 4), least_steps=8
     )
     monkeypatch.setattr(model_runner, "_CPU_SHAPES", shapes)
     real, traced = decode.decode, []
@@ -244,8 +244,8 @@ def test_a_plan_shows_each_row_its_path_and_reads_a_shared_block_once(seed):
         for token in rng.choices(range(3), k=rng.randint(1, 50 - len(above))):
             above.append(cache.child(above[-1] if above else ROOT, token))
         assert list(cache.find([*cache.token[above].tolist(), 9, 0])) == above
-        rows.append(Row(above, rng.randint(1, len(above))))
-    plan = plan_reads(rows, Reading(4, (8, 2, 1), 8, 4), 8, 50, 400 - cache.free)
+        rows.append(RowPath(above, rng.randint(1, len(above))))
+    plan = plan_reads(rows, ReadConfig(4, (8, 2, 1), 8, 4), 8, 50, 400 - cache.free)
     seen, in_prompts = collections.defaultdict(list), collections.Counter()
     for reads in plan.reads:
         blocks, seats = reads.block[: reads.batches], reads.rows[: reads.batches]

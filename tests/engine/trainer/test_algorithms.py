@@ -38,7 +38,7 @@ def start(chosen, mesh=ONE):
     if state.critic is None:
         return state
     critic = state.critic.model
-    head = critic.head + np.linspace(-0.1, 0.1, SMALL.width, dtype=np.float32)
+    head = critic.head + np.linspace(-0.1, 0.1, SMALL.hidden_size, dtype=np.float32)
     return state._replace(critic=state.critic._replace(model=critic._replace(head=head)))
 
 

@@ -187,12 +187,12 @@ def test_a_gradient_that_is_not_finite_changes_nothing():
 
 
 def test_logits_never_exist_for_a_whole_pack():
-    wide, length = dataclasses.replace(SMALL, vocabulary=2**15), 2048
+    wide, length = dataclasses.replace(SMALL, vocab_size=2**15), 2048
     shard = shard_of([episode(1, call([1], [2]))])
     [batch] = pack_tree(shard.tree, np.arange(1), np.ones(1), length, 1)
     differentiate = jax.grad(lambda m: target_logprobs(m, batch, 1.0, ONE, True).sum())
     memory = jax.jit(differentiate).lower(random_decoder(wide, ONE, 0)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < length * wide.vocabulary * 4 / 3
+    assert memory.temp_size_in_bytes < length * wide.vocab_size * 4 / 3
 
 
 def test_a_head_in_slabs_has_the_gradient_of_a_whole_one(monkeypatch):
