@@ -75,7 +75,7 @@ type Group = list[Running]
 def abstract_arguments(
     model: Decoder, mesh: Mesh, max_context: int, cache_tokens: int
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-    """Those that a `ModelRunner` gives `decode.extend` and `decode.decode`, to compile them ahead."""
+    """The shapes of the arguments of `decode.extend` and `decode.decode`, to compile ahead."""
     shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
     slots, back = max(cache_tokens, max_context), decode.looks_back(model)
     pool = decode.abstract_kv_cache(model, slots, mesh)
