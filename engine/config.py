@@ -40,7 +40,7 @@ class ObjectiveConfig(Struct, frozen=True, kw_only=True):
     clip_low: Annotated[_Fraction, _says("The ratio is clipped at 1 minus this.")] = 0.2
     clip_high: Annotated[_Weight, _says("The ratio is clipped at 1 plus this.")] = 0.28
     importance_cap: Annotated[_Rate, _says("Cap on the trainer-to-sampler weight.")] = 2.0
-    kl_weight: Annotated[_Weight, _says("Weight of the KL from the policy at RL's start.")] = 0.0
+    kl_weight: Annotated[_Weight, _says("Weight of the KL from the reference policy.")] = 0.0
     gamma: Annotated[_Share, _says("PPO's discount for each sampled token.")] = 1.0
     gae_lambda: Annotated[_Share, _says("Below 1, PPO trusts its critic's later values.")] = 1.0
     value_clip: Annotated[_Rate, _says("How far a step may pull the critic's values.")] = 0.5

@@ -33,8 +33,13 @@ from whiffletree.engine.parallel.topologies import GIB, devices_of, share_taken
 from whiffletree.engine.sampler import decode
 from whiffletree.engine.sampler.model_runner import abstract_arguments
 from whiffletree.engine.trainer import step as train_step
-from whiffletree.engine.trainer.algorithms import check_packs, initial_state, pack_length, passes
-from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
+from whiffletree.engine.trainer.algorithms import (
+    check_packs,
+    initial_state,
+    pack_length,
+    step_config,
+)
+from whiffletree.engine.trainer.packing import pack_tree
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.sampler import Span
@@ -273,26 +278,27 @@ def step_calls(
     known = per_target, per_target, scalar(jnp.bool_), number
     several = rl and settings.minibatches > 1
 
-    of_policy, of_critic = passes(settings, mesh)
-    learners: list[Any] = [("policy", state, of_policy, None, several or reference is not None)]
+    config = step_config(settings, mesh)
+    learners: list[Any] = [("policy", state, None, several or reference is not None)]
     if state.critic:
         body = _cast(state.model, dtype) if settings.critic == "head" else None
         ahead = several or settings.objective.gae_lambda < 1
-        learners.append(("critic", state.critic, of_critic, body, ahead))
-    for name, own, how, policy, forward in learners:
+        learners.append(("critic", state.critic, body, ahead))
+    for name, own, policy, forward in learners:
         weights, total = _cast(own.model, dtype), train_step.zero_gradient(own.model)
         idle = state, reference, policy
         if forward:  # the reference runs the policy's program
             yield DeviceCall(
-                f"{name} forward", train_step.forward, (weights, policy, batch, how), idle, mesh
+                f"{name} forward", train_step.forward, (weights, policy, batch, config), idle, mesh
             )
-        arguments: tuple[Any, ...] = total, weights, policy, batch, *known, how
+        arguments: tuple[Any, ...] = total, weights, policy, batch, *known, config
         yield DeviceCall(f"{name} gradient", train_step.accumulate, arguments, idle, mesh)
         arguments = trainable(own.model), own.adam, total, number, number, settings.optimiser
         yield DeviceCall(f"{name} update", train_step.apply, arguments, idle, mesh)
 
 
-def _abstract_batch(settings: TrainConfig, architecture: Architecture, mesh: Mesh) -> TreeBatch:
+def _abstract_batch(settings: TrainConfig, architecture: Architecture, mesh: Mesh) -> Any:
+    """A `TreeBatch` of shapes and shardings alone."""
     call = Call([0], [0], [0.0], (Span(0, 1),))
     tree = build_tree([call])
     if architecture.experts:
@@ -300,10 +306,9 @@ def _abstract_batch(settings: TrainConfig, architecture: Architecture, mesh: Mes
         tree = msgspec.structs.replace(tree, routes=routes)
     [one] = pack_tree(tree, np.arange(1), tree.rows.logprob, pack_length(settings), 1)
     packs, where = packs_at_once(mesh), sharding(mesh, PACKS)
-    batch: TreeBatch = jax.tree.map(
+    return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((packs, *x.shape[1:]), x.dtype, sharding=where), one
     )
-    return batch
 
 
 def _compiled(call: DeviceCall, available: float) -> Program:

@@ -250,7 +250,7 @@ class _Run:
         return state.model
 
     def _reference(self, state: TrainState, done: int) -> Decoder | None:
-        """The policy as RL found it, if the loss has a KL term."""
+        """The reference policy, if the loss has a KL term."""
         folder, policy, model = self.bench.folder, self.bench.policy, state.model
         if not self.settings.objective.kl_weight:
             return None

@@ -24,7 +24,7 @@ from whiffletree.engine.parallel.mesh import first_tensor_group, packs_at_once
 from whiffletree.engine.runtime.policy import OpenPolicy
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler
 from whiffletree.engine.trainer import step as train_step
-from whiffletree.engine.trainer.algorithms import passes
+from whiffletree.engine.trainer.algorithms import step_config
 from whiffletree.engine.trainer.packing import pack_tree
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.errors import InputError
@@ -159,8 +159,8 @@ class _Served:
             placement.own_packs(mesh),
         )
         [batch] = pack_tree(tree, np.arange(count), tree.rows.logprob, *shape)
-        how = passes(self._settings, mesh)[0]._replace(temperature=1.0)
-        [found] = train_step.outputs(train_step.cast(model, policy.dtype), [batch], how)
+        config = step_config(self._settings, mesh)._replace(temperature=1.0)
+        [found] = train_step.outputs(train_step.cast(model, policy.dtype), [batch], config)
         logprobs = np.zeros(count)
         np.put(logprobs, *train_step.by_row(batch, found))
         return Probe(ids, logprobs.tolist(), _tolerance(self._settings, policy))

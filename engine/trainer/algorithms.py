@@ -23,9 +23,9 @@ from whiffletree.engine.trainer.advantages import (
     trained_rows,
 )
 from whiffletree.engine.trainer.flops import gradient_flops, work_of
-from whiffletree.engine.trainer.losses import grpo_loss, sft_loss, value_loss
+from whiffletree.engine.trainer.losses import grpo_loss, sft_loss
 from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
-from whiffletree.engine.trainer.step import CriticState, Pass, TrainState, Weights
+from whiffletree.engine.trainer.step import CriticState, StepConfig, TrainState, Weights
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.shards import Shard
 from whiffletree.rollout.tree import Floats
@@ -85,13 +85,12 @@ def learn(
             return ppo_step(state, shard, step, reference, settings, mesh)
 
 
-def passes(settings: TrainConfig, mesh: Mesh) -> tuple[Pass, Pass]:
-    """The policy's and the critic's."""
+def step_config(settings: TrainConfig, mesh: Mesh) -> StepConfig:
     temperature = settings.rollouts.sampling.temperature
-    how = Pass(grpo_loss, settings.objective, temperature, mesh, settings.remat)
+    config = StepConfig(grpo_loss, settings.objective, temperature, mesh, settings.remat)
     if settings.algorithm == "sft":
-        how = how._replace(loss=sft_loss, temperature=1.0)
-    return how, how._replace(loss=value_loss)
+        config = config._replace(loss=sft_loss, temperature=1.0)
+    return config
 
 
 def sft_step(
@@ -99,8 +98,10 @@ def sft_step(
 ) -> tuple[TrainState, Metrics]:
     rows, ones = trained_rows(shard, settings.objective), np.ones_like(shard.tree.rows.logprob)
     batches = _packed(shard, rows, ones, len(rows), settings, mesh).batches
-    how = Pass(sft_loss, settings.objective, 1.0, mesh, settings.remat)
-    found = train_step.gradient(_for_compute(state.model, settings, mesh), batches, len(rows), how)
+    config = StepConfig(sft_loss, settings.objective, 1.0, mesh, settings.remat)
+    found = train_step.gradient(
+        _for_compute(state.model, settings, mesh), batches, len(rows), config
+    )
     state, norm = train_step.update(state, found.total, rate, settings.optimiser)
     outcome = {"gradient_norm": norm, "skipped_updates": int(not math.isfinite(norm))}
     sizes = _sizes([_Minibatch(batches, len(rows))], [state.model], mesh)
@@ -133,7 +134,7 @@ def ppo_step(
 ) -> tuple[TrainState, Metrics]:
     """The critic learns first. Advantages use its values from before it did."""
     assert state.critic is not None
-    objective, (of_policy, of_critic) = settings.objective, passes(settings, mesh)
+    objective, config = settings.objective, step_config(settings, mesh)
     rows, values = trained_rows(shard, objective), np.zeros_like(shard.tree.rows.logprob)
     parts = _split(shard, rows, settings.minibatches)
     minibatches = [_packed(shard, part, values, len(part), settings, mesh) for part in parts]
@@ -141,13 +142,13 @@ def ppo_step(
 
     # At lambda = 1 the returns do not depend on the values, which can wait for a gradient's pass.
     old = _outputs(
-        state.critic.model, minibatches, of_critic, settings, objective.gae_lambda == 1, policy
+        state.critic.model, minibatches, config, settings, objective.gae_lambda == 1, policy
     )
     values = _by_row(minibatches, old, len(values))
     returns = generalised_advantages(shard, rows, values, objective) + values
     rate = settings.critic_learning_rate
     critic, judged, old = _descend(
-        state.critic, _given(minibatches, returns), old, rate, of_critic, settings, policy=policy
+        state.critic, _given(minibatches, returns), old, rate, config, settings, policy=policy
     )
     del policy
     values = _by_row(minibatches, old, len(values))
@@ -160,7 +161,7 @@ def ppo_step(
         learners.append(state.model)
     else:  # one pass still shows whether trainer and sampler agree
         model = _for_compute(state.model, settings, mesh)
-        gap = train_step.gradient(model, minibatches[0].batches[:1], 1, of_policy).metrics
+        gap = train_step.gradient(model, minibatches[0].batches[:1], 1, config).metrics
         metrics = dict.fromkeys(("loss", "gradient_norm", "skipped_updates"), 0)
         metrics["logprob_gap"] = gap["logprob_gap"]
     spread = float(returns[rows].var())
@@ -182,24 +183,28 @@ def _improve_policy(
     settings: TrainConfig,
     mesh: Mesh,
 ) -> tuple[TrainState, Metrics]:
-    how, _ = passes(settings, mesh)
-    anchors = None if reference is None else _outputs(reference, minibatches, how, settings, False)
-    old = _outputs(state.model, minibatches, how, settings, True)
-    return _descend(state, minibatches, old, settings.learning_rate, how, settings, anchors)[:2]
+    config = step_config(settings, mesh)
+    reference_logprobs = (
+        None if reference is None else _outputs(reference, minibatches, config, settings, False)
+    )
+    old = _outputs(state.model, minibatches, config, settings, True)
+    return _descend(
+        state, minibatches, old, settings.learning_rate, config, settings, reference_logprobs
+    )[:2]
 
 
 def _outputs(
     weights: Weights,
     minibatches: Sequence[_Minibatch],
-    how: Pass,
+    config: StepConfig,
     settings: TrainConfig,
     skip_first: bool,
     policy: Decoder | None = None,
 ) -> list[list[Array]]:
     """The first minibatch's gradient is taken at these very weights, and yields its outputs too."""
     if wanted := minibatches[skip_first:]:
-        weights = _for_compute(weights, settings, how.mesh)
-    found = [train_step.outputs(weights, each.batches, how, policy) for each in wanted]
+        weights = _for_compute(weights, settings, config.mesh)
+    found = [train_step.outputs(weights, each.batches, config, policy) for each in wanted]
     return [[], *found] if skip_first else found
 
 
@@ -208,9 +213,9 @@ def _descend[State: (TrainState, CriticState)](
     minibatches: Sequence[_Minibatch],
     old: Sequence[list[Array]],
     rate: float,
-    how: Pass,
+    config: StepConfig,
     settings: TrainConfig,
-    anchors: Sequence[list[Array]] | None = None,
+    reference_logprobs: Sequence[list[Array]] | None = None,
     policy: Decoder | None = None,
 ) -> tuple[State, Metrics, list[list[Array]]]:
     """An update for each minibatch in each epoch. Also returns `old`, with its gap filled.
@@ -224,10 +229,10 @@ def _descend[State: (TrainState, CriticState)](
         means: Metrics = {}
         epochs.append(means)
         for index, (batches, count) in enumerate(minibatches):
-            weights = _for_compute(state.model, settings, how.mesh)
-            anchor = anchors[index] if anchors else None
+            weights = _for_compute(state.model, settings, config.mesh)
+            of_reference = reference_logprobs[index] if reference_logprobs else None
             total, metrics, outputs = train_step.gradient(
-                weights, batches, count, how, old[index], anchor, policy
+                weights, batches, count, config, old[index], of_reference, policy
             )
             del weights
             state, norm = train_step.update(state, total, rate, settings.optimiser)
@@ -249,20 +254,20 @@ def _split(shard: Shard, rows: RowNumbers, count: int) -> list[RowNumbers]:
 def _packed(
     shard: Shard,
     rows: RowNumbers,
-    signal: Floats,
+    advantages: Floats,
     row_count: int,
     settings: TrainConfig,
     mesh: Mesh,
 ) -> _Minibatch:
     shape = pack_length(settings), packs_at_once(mesh), placement.own_packs(mesh)
-    return _Minibatch(pack_tree(shard.tree, rows, signal, *shape), row_count)
+    return _Minibatch(pack_tree(shard.tree, rows, advantages, *shape), row_count)
 
 
-def _given(minibatches: Sequence[_Minibatch], signal: Floats) -> list[_Minibatch]:
+def _given(minibatches: Sequence[_Minibatch], advantages: Floats) -> list[_Minibatch]:
     """The same packs, with another advantage, or a return, on each row."""
 
     def refilled(batch: TreeBatch) -> TreeBatch:
-        return dataclasses.replace(batch, row_advantage=signal[batch.row] * batch.row_used)
+        return dataclasses.replace(batch, row_advantage=advantages[batch.row] * batch.row_used)
 
     return [each._replace(batches=list(map(refilled, each.batches))) for each in minibatches]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.sharding import Mesh
+from jaxtyping import Array, Float
 
 from whiffletree.engine.model.decoder import Decoder, weight_table
 from whiffletree.engine.trainer.forward import tree_hidden
@@ -17,8 +17,8 @@ from whiffletree.engine.trainer.packing import TreeBatch
 class Critic(NamedTuple):
     body: Decoder | None
     """With none, the head reads the policy's hidden states, and sends no gradient into them."""
-    head: Array
-    bias: Array
+    head: Float[Array, " hidden"]
+    bias: Float[Array, ""]
 
 
 def body_from(policy: Decoder, copy: Callable[[Any], Any]) -> Decoder:
@@ -30,7 +30,8 @@ def body_from(policy: Decoder, copy: Callable[[Any], Any]) -> Decoder:
 
 def target_values(
     critic: Critic, policy: Decoder | None, batch: TreeBatch, mesh: Mesh, remat: bool
-) -> Array:
+) -> Float[Array, "packs targets"]:
+    """The value of the context before each target. `policy` is for a critic that has no body."""
     if critic.body is None:
         assert policy is not None
         hidden = tree_hidden(jax.lax.stop_gradient(policy), batch, mesh, remat)
@@ -38,3 +39,16 @@ def target_values(
         hidden = tree_hidden(critic.body, dataclasses.replace(batch, routes=None), mesh, remat)
     values = jnp.einsum("ptd,d->pt", hidden, critic.head, preferred_element_type=jnp.float32)
     return jnp.take_along_axis(values + critic.bias, batch.source, axis=1)
+
+
+def value_loss(
+    value: Float[Array, "packs rows"],
+    old_value: Float[Array, "packs rows"],
+    returns: Float[Array, "packs rows"],
+    clip: float,
+) -> tuple[Float[Array, "packs rows"], dict[str, Float[Array, "packs rows"]]]:
+    """max((V - G)^2, (clip(V, old - c, old + c) - G)^2) / 2 for the return G, and its metrics."""
+    bounded = jnp.clip(value, old_value - clip, old_value + clip)
+    clipped = jnp.abs(bounded - returns) > jnp.abs(value - returns)
+    error = jnp.where(clipped, bounded, value) - returns
+    return error**2 / 2, {"clipped": clipped.astype(jnp.float32)}

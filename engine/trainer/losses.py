@@ -8,22 +8,20 @@ from jax import Array
 from whiffletree.engine.config import ObjectiveConfig
 
 
-class RowInputs(NamedTuple):
-    output: Array
-    """The policy's log-prob, or the critic's value."""
-    old_output: Array
+class LossInputs(NamedTuple):
+    logprob: Array
+    old_logprob: Array
     """The same, before the step's first update."""
     sampler_logprob: Array
     reference_logprob: Array
-    signal: Array
-    """The advantage for the policy, the return for the critic."""
+    advantage: Array
 
 
-def sft_loss(rows: RowInputs, objective: ObjectiveConfig) -> tuple[Array, dict[str, Array]]:
-    return -rows.output, {}
+def sft_loss(rows: LossInputs, objective: ObjectiveConfig) -> tuple[Array, dict[str, Array]]:
+    return -rows.logprob, {}
 
 
-def grpo_loss(rows: RowInputs, objective: ObjectiveConfig) -> tuple[Array, dict[str, Array]]:
+def grpo_loss(rows: LossInputs, objective: ObjectiveConfig) -> tuple[Array, dict[str, Array]]:
     """-w min(r A, clip(r, 1 - low, 1 + high) A) + beta KL, and metrics. PPO's policy has it too.
 
     r = policy / old; w = min(old / sampler, cap); KL = q - log q - 1 with q = reference / policy.
@@ -41,12 +39,3 @@ def grpo_loss(rows: RowInputs, objective: ObjectiveConfig) -> tuple[Array, dict[
         metrics["kl"] = jnp.expm1(log_q) - log_q
         loss += objective.kl_weight * metrics["kl"]
     return loss, metrics
-
-
-def value_loss(rows: RowInputs, objective: ObjectiveConfig) -> tuple[Array, dict[str, Array]]:
-    """max((V - G)^2, (clip(V, old - c, old + c) - G)^2) / 2, for the return G."""
-    value, old, _, _, wanted = rows
-    bounded = jnp.clip(value, old - objective.value_clip, old + objective.value_clip)
-    clipped = jnp.abs(bounded - wanted) > jnp.abs(value - wanted)
-    error = jnp.where(clipped, bounded, value) - wanted
-    return error**2 / 2, {"clipped": clipped.astype(jnp.float32)}

@@ -1,86 +1,107 @@
 """Cuts a tree into packs of one fixed shape, repeating ancestors where it must."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Sized
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
+from jaxtyping import Array, Bool, Float, Int, UInt16
+from numpy.typing import ArrayLike
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.tree import NO_ROUTE, Floats, Ints, TokenTree, depths
+from whiffletree.rollout.tree import NO_ROUTE, TokenTree, depths
 
 ROWS_PER_TOKEN = 8
 _TARGET_COST = 1024
-"""A target's logits, in pairs of a query and a key: about right for models of a few billion."""
+"""A target's logits cost about as much as this many query-key pairs, in a model of a few billion
+parameters."""
 
-type _Piece = tuple[Ints, Ints, NDArray[np.intp]]
-"""The nodes of a pack, their depths, and its rows."""
+type RowNumbers = Int[np.ndarray, " chosen"]
+"""Some of a tree's loss rows, by their indices in ascending order."""
+type PerTreeRow = Float[np.ndarray, " tree_rows"]
+"""A number for every loss row of a tree."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TreeBatch:
-    """The leading axis counts packs. A target is a node that has rows."""
+    """The packs that run at once. It holds NumPy arrays until it is placed on the devices.
 
-    token: Any
-    position: Any
-    subtree_end: Any
-    parent: Any
+    A target is a node that has loss rows: its log-prob is computed once, and each of its rows reads
+    it. A pack has room for as many targets as tokens, and for `ROWS_PER_TOKEN` times as many rows.
+    """
+
+    token: Int[Array, "packs tokens"]
+    position: Int[Array, "packs tokens"]
+    """The token's depth in the tree."""
+    subtree_end: Int[Array, "packs tokens"]
+    """Query i sees key j if and only if `j <= i < subtree_end[j]`."""
+    parent: Int[Array, "packs tokens"]
     """-1 at a root and in the padding."""
-    nodes: Any
+    nodes: Int[Array, " packs"]
     """How many tokens are not padding."""
-    routes: Any
-    """Each token's recorded experts, as in the tree; None if the tree has none."""
-    source: Any
-    """For each target, the place of its parent, whose hidden state predicts it."""
-    target: Any
-    targets: Any
-    """How many of them are in use."""
-    row: Any
-    """Each row's number in the tree."""
-    row_target: Any
-    row_advantage: Any
-    row_sampler_logprob: Any
-    row_used: Any
+    routes: UInt16[Array, "packs tokens choices"] | None
+    """The experts that the sampler chose in each MoE layer, if it recorded them."""
+    source: Int[Array, "packs targets"]
+    """The index of the target's parent, whose hidden state predicts it."""
+    target: Int[Array, "packs targets"]
+    """The target's token id."""
+    targets: Int[Array, " packs"]
+    """How many targets are not padding."""
+    row: Int[Array, "packs rows"]
+    """The row's index in the whole tree."""
+    row_target: Int[Array, "packs rows"]
+    """The index of the row's target in its pack."""
+    row_advantage: Float[Array, "packs rows"]
+    """When the critic is trained, this holds the row's return."""
+    row_sampler_logprob: Float[Array, "packs rows"]
+    row_used: Bool[Array, "packs rows"]
+    """False in the padding."""
+
+
+class _Piece(NamedTuple):
+    """The part of a tree that goes into one pack."""
+
+    nodes: Int[np.ndarray, " nodes"]
+    depth: Int[np.ndarray, " nodes"]
+    rows: Int[np.ndarray, " rows"]
 
 
 def pack_tree(
     tree: TokenTree,
-    rows: NDArray[np.intp],
-    advantage: Floats,
+    rows: RowNumbers,
+    advantage: PerTreeRow,
     length: int,
     packs: int,
     own: Sequence[int] | None = None,
 ) -> list[TreeBatch]:
-    """Each of `rows` lands in one pack. `advantage` has an entry for every row of the tree.
+    """Batches of `packs` packs of `length` tokens, with each of `rows` in exactly one pack.
 
-    A batch is `packs` that run at once. One host of several builds only its `own` of each, and
-    looks at no other's tokens or routes. A batch lasts as long as its dearest pack, so hosts
-    take packs in order of cost.
+    One host of several builds only the packs at the indices `own` of each batch. The packs are then
+    sorted by cost, because every host waits for a batch's slowest pack.
     """
     pieces, nothing = list(_pieces(tree, rows, length)), np.zeros(0, np.int32)
     if own is not None:
         pieces.sort(key=lambda piece: _cost(tree, piece), reverse=True)
-    pieces += [(nothing, nothing, rows[:0])] * (-len(pieces) % packs)
+    pieces += [_Piece(nothing, nothing, rows[:0])] * (-len(pieces) % packs)
     return [
         jax.tree.map(
             lambda *fields: np.stack(fields),
-            *(_pack(tree, *pieces[start + at], advantage, length) for at in own or range(packs)),
+            *(_pack(tree, pieces[start + at], advantage, length) for at in own or range(packs)),
         )
         for start in range(0, len(pieces), packs)
     ]
 
 
 def _cost(tree: TokenTree, piece: _Piece) -> int:
-    """Attention and logits. All else is computed on padding too, and so is the same in each."""
-    _, depth, rows = piece
-    return int((depth + 1).sum()) + _TARGET_COST * len(np.unique(tree.rows.node[rows]))
+    """Counts attention and logits. The rest is computed on padding too, so it never varies."""
+    targets = len(np.unique(tree.rows.node[piece.rows]))
+    return int((piece.depth + 1).sum()) + _TARGET_COST * targets
 
 
-def _pieces(tree: TokenTree, rows: NDArray[np.intp], length: int) -> Iterator[_Piece]:
-    """Nodes that feed no row are left out."""
+def _pieces(tree: TokenTree, rows: RowNumbers, length: int) -> Iterator[_Piece]:
+    """Fills one pack after another, in depth-first order. Nodes that no row needs are left out."""
     node = tree.rows.node[rows]
     order = np.lexsort((node, tree.parent[node]))
     rows, node = rows[order], node[order]
@@ -95,57 +116,49 @@ def _pieces(tree: TokenTree, rows: NDArray[np.intp], length: int) -> Iterator[_P
         if len(above) >= length:
             longest = depth[source].max() + 1
             raise InputError(f"--pack_tokens={length} cannot hold a path of {longest} tokens")
-        stop = min(
+        stop = min(  # wherever the room for tokens, targets or rows runs out first
             int(np.searchsorted(place, place[start] + length - len(above))),
             int(np.searchsorted(target, target[start] + length)),
             start + ROWS_PER_TOKEN * length,
         )
         nodes = np.concatenate([above, needed[place[start] : place[stop - 1] + 1]])
-        yield nodes, depth[nodes], rows[start:stop]
+        yield _Piece(nodes, depth[nodes], rows[start:stop])
         start = stop
 
 
-def _pack(
-    tree: TokenTree,
-    nodes: Ints,
-    depth: Ints,
-    rows: NDArray[np.intp],
-    advantage: Floats,
-    length: int,
-) -> TreeBatch:
-    def padded(values: NDArray[Any], dtype: type, size: int = length) -> NDArray[Any]:
-        array: NDArray[Any] = np.zeros(size, dtype)
-        array[: len(values)] = values
+def _pack(tree: TokenTree, piece: _Piece, advantage: PerTreeRow, length: int) -> TreeBatch:
+    """One pack, without the leading axis."""
+    (nodes, depth, rows), row_count = piece, ROWS_PER_TOKEN * length
+
+    def padded(values: ArrayLike, padding: ArrayLike) -> Any:
+        array = np.array(padding)
+        array[: np.size(values)] = values
         return array
 
-    def places(values: NDArray[Any], size: int = length) -> Ints:
-        # Padding is spread out, or the backward pass would add it all to one address.
-        array = np.tile(np.arange(length, dtype=np.int32), size // length)
-        array[: len(values)] = values
-        return array
+    def count(values: Sized) -> Any:
+        return np.int32(len(values))
 
+    # Padding points at every index in turn, or the backward pass would add it all to one address.
+    zeros, spread = np.zeros(length, np.int32), np.arange(length, dtype=np.int32)
     targets, row_target = np.unique(tree.rows.node[rows], return_inverse=True)
-    subtree_end = np.arange(1, length + 1, dtype=np.int32)  # padding sees only itself
-    subtree_end[: len(nodes)] = np.searchsorted(nodes, tree.subtree_end[nodes])
-    parent, above = np.full(length, -1, np.int32), tree.parent[nodes]
-    parent[: len(nodes)] = np.where(above < 0, -1, np.searchsorted(nodes, above))
-    routes, padding = tree.routes, ((0, length - len(nodes)), (0, 0))
+    parent = tree.parent[nodes]
+    routes: Any = tree.routes
     if routes is not None:
-        routes = np.pad(routes[nodes], padding, constant_values=NO_ROUTE)
-    row_count = ROWS_PER_TOKEN * length
+        routes = np.pad(routes[nodes], ((0, length - len(nodes)), (0, 0)), constant_values=NO_ROUTE)
     return TreeBatch(
-        token=padded(tree.token[nodes], np.int32),
-        position=padded(depth, np.int32),
-        subtree_end=subtree_end,
-        parent=parent,
-        nodes=np.int32(len(nodes)),
+        token=padded(tree.token[nodes], zeros),
+        position=padded(depth, zeros),
+        # Each token of the padding sees only itself.
+        subtree_end=padded(np.searchsorted(nodes, tree.subtree_end[nodes]), spread + 1),
+        parent=padded(np.where(parent < 0, -1, np.searchsorted(nodes, parent)), zeros - 1),
+        nodes=count(nodes),
         routes=routes,
-        source=places(np.searchsorted(nodes, tree.parent[targets])),
-        target=padded(tree.token[targets], np.int32),
-        targets=np.int32(len(targets)),
-        row=padded(rows, np.int32, row_count),
-        row_target=places(row_target, row_count),
-        row_advantage=padded(advantage[rows], np.float32, row_count),
-        row_sampler_logprob=padded(tree.rows.logprob[rows], np.float32, row_count),
-        row_used=padded(np.ones(len(rows), bool), bool, row_count),
+        source=padded(np.searchsorted(nodes, tree.parent[targets]), spread),
+        target=padded(tree.token[targets], zeros),
+        targets=count(targets),
+        row=padded(rows, np.zeros(row_count, np.int32)),
+        row_target=padded(row_target, np.tile(spread, ROWS_PER_TOKEN)),
+        row_advantage=padded(advantage[rows], np.zeros(row_count, np.float32)),
+        row_sampler_logprob=padded(tree.rows.logprob[rows], np.zeros(row_count, np.float32)),
+        row_used=padded(np.ones(len(rows), bool), np.zeros(row_count, bool)),
     )

@@ -21,12 +21,12 @@ from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import shardings
 from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import PACKS, on_cpu, sharding
-from whiffletree.engine.trainer.critic import Critic, body_from, target_values
+from whiffletree.engine.trainer.critic import Critic, body_from, target_values, value_loss
 from whiffletree.engine.trainer.forward import target_logprobs
-from whiffletree.engine.trainer.losses import RowInputs
+from whiffletree.engine.trainer.losses import LossInputs
 from whiffletree.engine.trainer.packing import TreeBatch
 
-type Loss = Callable[[RowInputs, ObjectiveConfig], tuple[Array, dict[str, Array]]]
+type Loss = Callable[[LossInputs, ObjectiveConfig], tuple[Array, dict[str, Array]]]
 type Weights = Decoder | Critic
 
 
@@ -43,7 +43,7 @@ class TrainState(NamedTuple):
     critic: CriticState | None = None
 
 
-class Pass(NamedTuple):
+class StepConfig(NamedTuple):
     """What a pass over the packs needs to know besides the weights."""
 
     loss: Loss
@@ -57,7 +57,7 @@ class Gradient(NamedTuple):
     total: Weights
     metrics: dict[str, float]
     """`loss` is over the step's rows; the others are means over the rows in the packs."""
-    logprobs: list[Array]
+    outputs: list[Array]
     """Of each batch's targets; from a critic, their values."""
 
 
@@ -114,10 +114,10 @@ def _zero(shape: tuple[int, ...], dtype: DTypeLike, where: NamedSharding, real: 
 
 
 def outputs(
-    model: Weights, batches: Sequence[TreeBatch], how: Pass, policy: Decoder | None = None
+    model: Weights, batches: Sequence[TreeBatch], config: StepConfig, policy: Decoder | None = None
 ) -> list[Array]:
     """Log-probs or values of each batch's targets. `policy` is for a critic that has no body."""
-    return [forward(model, policy, placement.placed(each, how.mesh), how) for each in batches]
+    return [forward(model, policy, placement.placed(each, config.mesh), config) for each in batches]
 
 
 def fetched(array: Array) -> NDArray[Any]:
@@ -137,7 +137,7 @@ def gradient(
     model: Weights,
     batches: Sequence[TreeBatch],
     row_count: int,
-    how: Pass,
+    config: StepConfig,
     old: Sequence[Array] | None = None,
     reference: Sequence[Array] | None = None,
     policy: Decoder | None = None,
@@ -146,11 +146,11 @@ def gradient(
     total, all_sums, all_logprobs, packed = zero_gradient(model), [], [], 0
     for index, batch in enumerate(batches):
         placed, blank = placement.placed(
-            (batch, np.zeros(batch.target.shape, np.float32)), how.mesh
+            (batch, np.zeros(batch.target.shape, np.float32)), config.mesh
         )
         known = (old[index] if old else blank, reference[index] if reference else blank)
         scalars = np.bool_(not old), np.float32(row_count)
-        total, sums, found = accumulate(total, model, policy, placed, *known, *scalars, how)
+        total, sums, found = accumulate(total, model, policy, placed, *known, *scalars, config)
         packed += int(placed.row_used.sum())
         all_sums.append(jax.device_get(sums))  # waiting also keeps one pack in memory at a time
         all_logprobs.append(found)
@@ -188,17 +188,19 @@ _norm = jax.jit(optax.tree.norm)
 
 
 # The three programs of a step follow. `planning` compiles them too.
-@functools.partial(jax.jit, static_argnames="how")
-def forward(model: Weights, policy: Decoder | None, batch: TreeBatch, how: Pass) -> Array:
+@functools.partial(jax.jit, static_argnames="config")
+def forward(model: Weights, policy: Decoder | None, batch: TreeBatch, config: StepConfig) -> Array:
     if isinstance(model, Critic):
-        found = target_values(model, policy, batch, how.mesh, how.remat)
+        found = target_values(model, policy, batch, config.mesh, config.remat)
     else:
-        found = target_logprobs(model, batch, jnp.float32(how.temperature), how.mesh, how.remat)
-    pinned: Array = jax.lax.with_sharding_constraint(found, sharding(how.mesh, PACKS))
+        found = target_logprobs(
+            model, batch, jnp.float32(config.temperature), config.mesh, config.remat
+        )
+    pinned: Array = jax.lax.with_sharding_constraint(found, sharding(config.mesh, PACKS))
     return pinned
 
 
-@functools.partial(jax.jit, static_argnames="how", donate_argnames="total")
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="total")
 def accumulate(
     total: Weights,
     model: Weights,
@@ -208,7 +210,7 @@ def accumulate(
     reference: Array,
     on_policy: Array,
     row_count: Array,
-    how: Pass,
+    config: StepConfig,
 ) -> tuple[Weights, dict[str, Array], Array]:
     def of_rows(per_target: Array) -> Array:
         picked = jnp.take_along_axis(per_target, batch.row_target, axis=1)
@@ -218,21 +220,25 @@ def accumulate(
         return jnp.where(batch.row_used, per_row, 0).sum()
 
     def loss(own: Weights) -> tuple[Array, tuple[dict[str, Array], Array]]:
-        found = forward(completed(own, model), policy, batch, how)
+        found = forward(completed(own, model), policy, batch, config)
         before = jnp.where(on_policy, jax.lax.stop_gradient(found), old)
-        rows = RowInputs(
-            of_rows(found),
-            of_rows(before),
-            batch.row_sampler_logprob,
-            of_rows(reference),
-            batch.row_advantage,
-        )
-        losses, metrics = how.loss(rows, how.objective)
+        if isinstance(model, Critic):
+            returns, clip = batch.row_advantage, config.objective.value_clip
+            losses, metrics = value_loss(of_rows(found), of_rows(before), returns, clip)
+        else:
+            rows = LossInputs(
+                of_rows(found),
+                of_rows(before),
+                batch.row_sampler_logprob,
+                of_rows(reference),
+                batch.row_advantage,
+            )
+            losses, metrics = config.loss(rows, config.objective)
         return summed(losses) / row_count, (jax.tree.map(summed, metrics), found)
 
     (value, (sums, found)), addition = jax.value_and_grad(loss, has_aux=True)(trainable(model))
     total = jax.lax.with_sharding_constraint(
-        jax.tree.map(jnp.add, total, addition), _shardings(model, how.mesh)
+        jax.tree.map(jnp.add, total, addition), _shardings(model, config.mesh)
     )
     return total, {**sums, "loss": value}, found
 

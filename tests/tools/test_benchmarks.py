@@ -125,8 +125,8 @@ def test_our_side_of_each_gpu_row_lowers_for_cuda_at_full_size(monkeypatch):
     blank = np.zeros(batch.target.shape, np.float32)
     monkeypatch.setattr("whiffletree.engine.trainer.forward.attention_path", lambda *_: "hopper")
     for remat in True, False:
-        how = train_step.Pass(sft_loss, ObjectiveConfig(), 1.0, ONE, remat)
-        arguments = total, model, None, batch, blank, blank, True, 1.0, how
+        config = train_step.StepConfig(sft_loss, ObjectiveConfig(), 1.0, ONE, remat)
+        arguments = total, model, None, batch, blank, blank, True, 1.0, config
         assert mosaic_kernels(train_step.accumulate, *arguments) == 3
 
     q, k = (jax.ShapeDtypeStruct((*blank.shape, n, 128), jnp.bfloat16) for n in (16, 8))

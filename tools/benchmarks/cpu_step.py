@@ -110,8 +110,8 @@ def _on_policy(shard: Shard, settings: TrainConfig, policy: OpenPolicy) -> Shard
     """With the log-probs that the model would have sampled it at."""
     tree, found = shard.tree, np.zeros_like(shard.tree.rows.logprob)
     batches = pack_tree(tree, np.arange(len(found)), found, algorithms.pack_length(settings), 1)
-    how, _ = algorithms.passes(settings, policy.mesh)
-    outputs = train_step.outputs(policy.load(np.float32), batches, how)
+    config = algorithms.step_config(settings, policy.mesh)
+    outputs = train_step.outputs(policy.load(np.float32), batches, config)
     for batch, logprobs in zip(batches, outputs, strict=True):
         np.put(found, *train_step.by_row(batch, logprobs))
     return replace(shard, tree=replace(tree, rows=replace(tree.rows, logprob=found)))

@@ -108,9 +108,10 @@ def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failu
     batch, rows = gpu.one_pack(tree, scale.divisor), len(tree.rows.node)
 
     def timed(remat: bool) -> Timing:
-        how = train_step.Pass(sft_loss, ObjectiveConfig(), 1.0, mesh, remat)
-        found, logprobs = train_step.gradient(model, [batch], rows, how), np.zeros(rows, np.float32)
-        np.put(logprobs, *train_step.by_row(batch, found.logprobs[0]))
+        config = train_step.StepConfig(sft_loss, ObjectiveConfig(), 1.0, mesh, remat)
+        found = train_step.gradient(model, [batch], rows, config)
+        logprobs = np.zeros(rows, np.float32)
+        np.put(logprobs, *train_step.by_row(batch, found.outputs[0]))
         logprobs += math.log(a.vocab_size)  # what they have in common would hide a difference
         assert isinstance(found.total, Decoder)
         answer = {
@@ -119,7 +120,9 @@ def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failu
             "gradients": np.asarray(found.total.weight("v")[0]),
         }
         del found
-        seconds = gpu.seconds_of(lambda: train_step.gradient(model, [batch], rows, how), _REPEATS)
+        seconds = gpu.seconds_of(
+            lambda: train_step.gradient(model, [batch], rows, config), _REPEATS
+        )
         peak = (mesh.devices.flat[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
         return Timing(seconds, answer, f"{path} attention, {peak / 2**30:.0f} GiB at most")
 

@@ -15,7 +15,7 @@ from whiffletree.engine.model.hf_io import abstract_decoder, random_decoder
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.algorithms import initial_state, learn
-from whiffletree.engine.trainer.losses import RowInputs, value_loss
+from whiffletree.engine.trainer.critic import value_loss
 from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.rollout.execution.runner import RolloutConfig
 from whiffletree.rollout.tree import calls_of
@@ -264,9 +264,7 @@ def test_the_temperature_never_scales_values():
 )
 def test_the_value_clip_stops_only_a_value_that_has_gained_enough(value, wanted, loss, slope):
     def of(value):
-        return value_loss(RowInputs(value, 0.0, 0.0, 0.0, wanted), ObjectiveConfig(value_clip=0.5))[
-            0
-        ]
+        return value_loss(value, 0.0, wanted, 0.5)[0]
 
     assert jax.value_and_grad(of)(value) == pytest.approx((loss, slope), abs=1e-6)
 

@@ -14,7 +14,7 @@ from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.advantages import episode_of_row, group_advantages, trained_rows
 from whiffletree.engine.trainer.algorithms import grpo_step, sft_step
 from whiffletree.engine.trainer.forward import target_logprobs
-from whiffletree.engine.trainer.losses import RowInputs, grpo_loss
+from whiffletree.engine.trainer.losses import LossInputs, grpo_loss
 from whiffletree.engine.trainer.packing import ROWS_PER_TOKEN, pack_tree
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import SamplingConfig
@@ -48,11 +48,11 @@ def tree_grpo(episodes, mesh, length, remat=True, dtype="float32"):
     rows = trained_rows(shard, ObjectiveConfig())
     advantage = group_advantages(shard, rows, ObjectiveConfig())[episode_of_row(shard)]
     batches = pack_tree(shard.tree, rows, advantage, length, packs_at_once(mesh))
-    how = train_step.Pass(grpo_loss, ObjectiveConfig(), TEMPERATURE, mesh, remat)
-    found = train_step.gradient(model, batches, len(rows), how)
+    config = train_step.StepConfig(grpo_loss, ObjectiveConfig(), TEMPERATURE, mesh, remat)
+    found = train_step.gradient(model, batches, len(rows), config)
     # Rows are told apart by their sampler log-probs, which are distinct.
     by_row = {}
-    for batch, logprobs in zip(batches, found.logprobs, strict=True):
+    for batch, logprobs in zip(batches, found.outputs, strict=True):
         values = np.take_along_axis(np.asarray(logprobs), batch.row_target, 1)[batch.row_used]
         by_row |= dict(zip(batch.row_sampler_logprob[batch.row_used], values, strict=True))
     return found, np.array([by_row[key] for key in shard.tree.rows.logprob]), len(batches)
@@ -172,7 +172,7 @@ def test_later_epochs_are_clipped_and_the_kl_is_taken_from_the_reference():
 def test_the_clip_is_asymmetric_and_the_weight_is_capped(ratio, mismatch, advantage, loss, slope):
     def of(logprob):
         return grpo_loss(
-            RowInputs(logprob, 0.0, -np.log(mismatch), 0.0, advantage), ObjectiveConfig()
+            LossInputs(logprob, 0.0, -np.log(mismatch), 0.0, advantage), ObjectiveConfig()
         )[0]
 
     assert jax.value_and_grad(of)(np.log(ratio)) == pytest.approx((loss, slope), abs=1e-6)
