@@ -9,7 +9,7 @@ from whiffletree.proxy.endpoint import Endpoint
 
 
 @dataclasses.dataclass(frozen=True)
-class Plain:
+class PlainHarness:
     messages: tuple[Message, ...] = ()
     """The task's chat, if it has one."""
     id: str = "plain"

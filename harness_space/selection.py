@@ -8,9 +8,9 @@ from whiffletree.harness_space.clis.launcher import Cli
 from whiffletree.harness_space.clis.preset import SHIPPED, read_preset
 from whiffletree.harness_space.designs import held_out_design, training_design
 from whiffletree.harness_space.harness import Harness
-from whiffletree.harness_space.plain import Plain
+from whiffletree.harness_space.plain import PlainHarness
 from whiffletree.harness_space.space import STANDARD, Space
-from whiffletree.harness_space.units.dressing import Dressed, dress
+from whiffletree.harness_space.units.applying import UnitHarness, apply_material
 from whiffletree.harness_space.units.material import Material
 from whiffletree.harness_space.units.unit import Unit
 from whiffletree.harness_space.user_code import load_object
@@ -42,11 +42,11 @@ def select_harnesses(spec: str, space: Space = STANDARD, seed: int = 0) -> list[
 def harness_of(material: Material, identifier: str, space: Space = STANDARD) -> Harness:
     """The material on its own base."""
     [base] = _select(material.base, space, 0)
-    return dress(base, material, identifier)
+    return apply_material(base, material, identifier)
 
 
 def _material_of(harness: Harness) -> Material | None:
-    return harness.material if isinstance(harness, Dressed | Cli) else None
+    return harness.material if isinstance(harness, UnitHarness | Cli) else None
 
 
 def _is_folder(name: str) -> bool:
@@ -60,7 +60,9 @@ def _from_unit(folder: str, bases: str, space: Space, seed: int) -> list[Harness
     name = f"{unit.manifest.name}@{number}"
     if not bases:
         return [harness_of(material, name, space)]
-    return [dress(each, material, f"{name}+{each.id}") for each in _select(bases, space, seed)]
+    return [
+        apply_material(each, material, f"{name}+{each.id}") for each in _select(bases, space, seed)
+    ]
 
 
 def _select(name: str, space: Space, seed: int) -> list[Harness]:
@@ -77,7 +79,7 @@ def _select(name: str, space: Space, seed: int) -> list[Harness]:
         case ["all"]:
             ids = space.ids()
         case ["plain"]:
-            return [Plain()]
+            return [PlainHarness()]
         case ["external"]:
             return [Cli(read_preset(each), each) for each in SHIPPED]
         case ["random", count]:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from whiffletree.harness_space.agent import Agent
 from whiffletree.harness_space.clis.launcher import Cli
 from whiffletree.harness_space.harness import Harness
-from whiffletree.harness_space.plain import Plain
+from whiffletree.harness_space.plain import PlainHarness
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.endpoint import Endpoint
 
@@ -21,7 +21,7 @@ _GRACE_SECONDS = 5.0
 
 async def run_harness(harness: Harness, prompt: str, sandbox: Sandbox, endpoint: Endpoint) -> str:
     """Once this has ended, even by cancellation, the harness cannot reach the sandbox."""
-    if type(harness) in (Agent, Cli, Plain):  # ours never block
+    if type(harness) in (Agent, Cli, PlainHarness):  # ours never block
         return await harness.run(prompt, sandbox, endpoint)
     lent = _LentSandbox(sandbox)
     thread = _HarnessThread(lambda: harness.run(prompt, cast(Sandbox, lent), endpoint))

@@ -90,7 +90,7 @@ class _Busy(InfrastructureError):
         self.pause, self.status = pause, status
 
 
-class Upstream:
+class ApiClient:
     def __init__(self, settings: EndpointConfig, model: str) -> None:
         """Checks the settings, and sends nothing yet."""
         if not model:
@@ -101,7 +101,7 @@ class Upstream:
             self._fields = msgspec.convert(parse_json(settings.endpoint_fields or "{}"), Json)
         except ValueError as error:
             raise InputError(f"--endpoint_fields: expected a JSON object: {error}") from error
-        self._seats = asyncio.Semaphore(settings.endpoint_concurrency)
+        self._slots = asyncio.Semaphore(settings.endpoint_concurrency)
         self._outages, self._has_answered = list[str](), False
 
     @contextlib.asynccontextmanager
@@ -144,7 +144,7 @@ class Upstream:
 
     async def _patiently(self, body: Json) -> bytes:
         known = len(self._outages)
-        async with self._seats:  # kept through the pauses, which eases the load
+        async with self._slots:  # kept through the pauses, which eases the load
             if len(self._outages) > known:  # or the queue would wait out the retries seat by seat
                 raise InfrastructureError(self._outages[-1])
             for pause in _PAUSES:

@@ -20,7 +20,7 @@ _QUIET_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
 
-class Finish(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class FinishRequest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reward: float
     task: str = ""
     harness: str = ""
@@ -34,13 +34,16 @@ class OpenEpisodes:
         self.is_closing = False
         self._finish_seconds = finish_seconds
         self._timers: dict[str, asyncio.Task[None]] = {}
-        self._puts: dict[str, Callable[[Finish | None], Awaitable[None]]] = {}
-        self._finishes: dict[str, Finish] = {}
+        self._puts: dict[str, Callable[[FinishRequest | None], Awaitable[None]]] = {}
+        self._finishes: dict[str, FinishRequest] = {}
         """Those whose storing failed. They are tried again in the end."""
         self._storing: set[asyncio.Task[OSError | None]] = set()
 
     def add(
-        self, identifier: str, recorder: Recorder, put: Callable[[Finish | None], Awaitable[None]]
+        self,
+        identifier: str,
+        recorder: Recorder,
+        put: Callable[[FinishRequest | None], Awaitable[None]],
     ) -> None:
         async def expire() -> None:
             await recorder.clock.run_out()
@@ -51,7 +54,7 @@ class OpenEpisodes:
         self.recorders[identifier], self._puts[identifier] = recorder, put
         self._timers[identifier] = asyncio.create_task(expire())
 
-    def end(self, identifier: str, finish: Finish | None) -> asyncio.Task[OSError | None]:
+    def end(self, identifier: str, finish: FinishRequest | None) -> asyncio.Task[OSError | None]:
         recorder, put = self.recorders.pop(identifier), self._puts.pop(identifier)
         earlier = self._finishes.pop(identifier, None)
         self._timers.pop(identifier).cancel()
@@ -97,11 +100,11 @@ def is_loopback(host: str) -> bool:
 def control_routes(
     proxy: Proxy,
     new_recorder: Callable[[int], Recorder],
-    store: Callable[[str, Recorder, Finish | None], Awaitable[None]],
+    store: Callable[[str, Recorder, FinishRequest | None], Awaitable[None]],
     token: str | None,
     episodes: OpenEpisodes | None = None,
 ) -> list[web.RouteDef]:
-    """`store` gets no `Finish` for an episode that has calls and that its client left open."""
+    """`store` gets None for an episode that has calls and that its client left open."""
     held, numbers = episodes or OpenEpisodes(), itertools.count()
 
     def admit(request: web.Request) -> None:
@@ -129,7 +132,7 @@ def control_routes(
         recorder = new_recorder(next(numbers))
         endpoint = proxy.open(recorder, str(request.url.origin()))
 
-        async def put(ending: Finish | None) -> None:
+        async def put(ending: FinishRequest | None) -> None:
             proxy.revoke(endpoint.id)
             if ending or recorder.calls:
                 await store(endpoint.id, recorder, ending)
@@ -145,7 +148,7 @@ def control_routes(
         data = await request.read()
         identifier, recorder = find(request)
         try:
-            ending = msgspec.json.decode(data, type=Finish)
+            ending = msgspec.json.decode(data, type=FinishRequest)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise Refusal(f'expected {{"reward": NUMBER}}: {error}') from error
         proxy.revoke(identifier)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from whiffletree.proxy.api_client import Completion, Rejected, TimedOut, TooLong, Upstream
+from whiffletree.proxy.api_client import ApiClient, Completion, Rejected, TimedOut, TooLong
 from whiffletree.proxy.call import StopReason
 from whiffletree.proxy.chat import ContextOverflow, Message, Refusal, Tool
 from whiffletree.proxy.recorder import Drawn, Recorder, SamplingConfig
@@ -45,16 +45,16 @@ class EstimatingRenderer(Renderer):
 class Relay(Recorder):
     def __init__(
         self,
-        upstream: Upstream,
+        client: ApiClient,
         sampling: SamplingConfig,
         seed: int,
         markers: Sequence[Marker] = (),
     ) -> None:
         super().__init__(EstimatingRenderer(), ScriptedSampler(()), sampling, seed, markers)
-        self._upstream = upstream
+        self._client = client
 
     async def _draw(self, prompt: Prompt) -> Drawn:
-        exchange = _Exchange(self._upstream, prompt, self._sampling.max_context)
+        exchange = _Exchange(self._client, prompt, self._sampling.max_context)
         sample = await self._sample(prompt, exchange)
         answer = exchange.completion
         counted = replace(prompt, ids=[_NO_ID] * (answer.prompt_tokens or len(prompt.ids)))
@@ -67,13 +67,13 @@ class _Exchange:
 
     completion: Completion
 
-    def __init__(self, upstream: Upstream, prompt: Prompt, max_context: int) -> None:
-        self._upstream, self._chat, self._max_context = upstream, prompt.request, max_context
+    def __init__(self, client: ApiClient, prompt: Prompt, max_context: int) -> None:
+        self._client, self._chat, self._max_context = client, prompt.request, max_context
 
     async def sample(self, request: SampleRequest) -> Sample:
         most, limit = request.max_tokens, self._max_context
         try:
-            answer = await self._upstream.complete(
+            answer = await self._client.complete(
                 self._chat, most, request.temperature, request.seed
             )
         except TooLong:

@@ -34,7 +34,7 @@ class ArtifactConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = 2**20
 
 
-class Listed(msgspec.Struct, frozen=True):
+class ListedFile(msgspec.Struct, frozen=True):
     path: str
     kind: Literal["file", "link"]
     size: int
@@ -42,7 +42,7 @@ class Listed(msgspec.Struct, frozen=True):
     """None for a second name of a file in an archive."""
 
 
-type Visit = Callable[[Listed], None]
+type Visit = Callable[[ListedFile], None]
 
 
 @runtime_checkable
@@ -66,7 +66,7 @@ class Changes:
     async def begin(self, sandbox: Sandbox) -> None:
         self._before = {}
 
-        def note(file: Listed) -> None:
+        def note(file: ListedFile) -> None:
             self._before[file.path] = hash(file)
 
         self._before_is_whole = await self._list(sandbox, note)
@@ -74,7 +74,7 @@ class Changes:
     async def end(self, sandbox: Sandbox) -> None:
         unseen, most = dict(self._before), self._keeping.keep_file_bytes
 
-        def note(file: Listed) -> None:
+        def note(file: ListedFile) -> None:
             earlier = unseen.pop(file.path, None)
             # Of a workspace that was listed only in part, nothing is known to be new.
             if earlier != hash(file) and (earlier is not None or self._before_is_whole):

@@ -8,7 +8,7 @@ import types
 from pathlib import Path
 
 from whiffletree.harness_space.units.material import Material
-from whiffletree.rollout.improve.workshop import create_unit
+from whiffletree.rollout.improve.unit_store import create_unit
 
 SAMPLE = Path(__file__).parent / "data/shouting"
 FAULT = "Always use lower case."

@@ -7,7 +7,7 @@ from support import call
 
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.execution.event_loop import open_background
+from whiffletree.rollout.execution.event_loop import open_event_loop
 from whiffletree.rollout.shards import write_shard
 from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.tools.viewer.server import application, listening
@@ -40,7 +40,7 @@ def graded_by_tools(count):
 @contextlib.contextmanager
 def viewing(folder):
     with (
-        open_background() as background,
+        open_event_loop() as background,
         background.holding(listening(application(str(folder.path)), 0)) as url,
     ):
         yield url

@@ -12,18 +12,18 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from whiffletree.engine.config import TrainConfig
-from whiffletree.engine.jobs.improve import ImproveConfig, conditions, open_bench
+from whiffletree.engine.jobs.improve import ImproveConfig, conditions, open_trial_setup
 from whiffletree.harness_space.selection import harness_of, load_space
 from whiffletree.harness_space.units.material import INSTRUCTIONS, Material
 from whiffletree.harness_space.units.unit import Unit
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.improve import sharing
 from whiffletree.rollout.improve.diagnosis import Diagnosis, check_cites, diagnose
-from whiffletree.rollout.improve.gate import Rules
+from whiffletree.rollout.improve.gate import GateConfig
 from whiffletree.rollout.improve.loop import decide, improve
 from whiffletree.rollout.improve.proposers import Proposal, ask_model, search
-from whiffletree.rollout.improve.trials import Lab
-from whiffletree.rollout.improve.workshop import Workshop, create_unit, is_half_made, is_new
+from whiffletree.rollout.improve.trials import TrialRunner
+from whiffletree.rollout.improve.unit_store import UnitStore, create_unit, is_half_made, is_new
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.rollout.verifiers.judge import check_judging
 from whiffletree.tools.display import Terminal, notice, print_json, print_table
@@ -65,7 +65,7 @@ class _Flags(ImproveConfig, frozen=True, kw_only=True):
         Literal["search", "model", "hand"], _says("`hand` takes the open candidates.")
     ] = "search"
     proposer_model: Annotated[str, _says("Asked at --judge_url; unset, --judge_model.")] = ""
-    rules: Rules = Rules()
+    rules: GateConfig = GateConfig()
     candidate: Annotated[int, _says("Which one to try, promote or reject.", 0)] = 0
     reason: Annotated[str, _says("A new candidate's diagnosis, or why one is rejected.")] = ""
     cites: Annotated[str, _says("The episodes behind a new candidate, comma-separated.")] = ""
@@ -93,87 +93,87 @@ def _improve(flags: _Flags) -> None:
             sharing.unpack(_path(flags, "archive"), path)
     match flags.step:
         case "init" | "unpack" | "status":
-            _show_status(flags, Workshop.read(path, flags.tasks))
+            _show_status(flags, UnitStore.read(path, flags.tasks))
         case "diagnose":
-            _show_diagnosis(flags, diagnose(Workshop.read(path)))
+            _show_diagnosis(flags, diagnose(UnitStore.read(path)))
         case "skill":
             _show_path(flags, sharing.export_skill(Unit.open(path), _path(flags, "out")))
         case _:
-            with Workshop.claimed(path, flags.tasks) as shop:
-                _work_in(shop, flags)
+            with UnitStore.claimed(path, flags.tasks) as store:
+                _work_in(store, flags)
 
 
-def _work_in(shop: Workshop, flags: _Flags) -> None:
+def _work_in(store: UnitStore, flags: _Flags) -> None:
     match flags.step:
         case "loop":
-            _loop(shop, flags)
-            decided = [shop.report(e) for e in shop.ledger.candidates if e.decision != "open"]
-            return print_json(decided) if flags.json else _print_unit(shop, decided)
+            _loop(store, flags)
+            decided = [store.report(e) for e in store.ledger.candidates if e.decision != "open"]
+            return print_json(decided) if flags.json else _print_unit(store, decided)
         case "attempt":
-            with _lab(shop, flags) as lab:
-                lab.attempt()
-            return _show_diagnosis(flags, diagnose(shop))
+            with _trial_runner(store, flags) as runner:
+                runner.attempt()
+            return _show_diagnosis(flags, diagnose(store))
         case "rollback":
-            shop.roll_back(flags.version)
-            notice(f"Version {shop.ledger.version} is now the working harness")
-            return _show_status(flags, shop)
+            store.roll_back(flags.version)
+            notice(f"Version {store.ledger.version} is now the working harness")
+            return _show_status(flags, store)
         case "package":
-            sharing.package(shop.unit, out := _path(flags, "out"))
+            sharing.package(store.unit, out := _path(flags, "out"))
             return _show_path(flags, out)
         case "new":
-            check_cites(shop, cites := list(filter(None, map(str.strip, flags.cites.split(",")))))
-            candidate = shop.add(shop.incumbent(), "hand", flags.reason, cites)
-            notice(f"Edit {shop.unit.candidate_folder(candidate.id)}, then run --step=try")
+            check_cites(store, cites := list(filter(None, map(str.strip, flags.cites.split(",")))))
+            candidate = store.add(store.incumbent(), "hand", flags.reason, cites)
+            notice(f"Edit {store.unit.candidate_folder(candidate.id)}, then run --step=try")
         case "try":
-            candidate = shop.candidate(flags.candidate)
-            with _lab(shop, flags) as lab:
-                lab.try_out(candidate)
+            candidate = store.candidate(flags.candidate)
+            with _trial_runner(store, flags) as runner:
+                runner.try_out(candidate)
         case "promote":
-            candidate = shop.candidate(flags.candidate)
-            model = conditions(shop, flags) if flags.policy.model else {}
-            shop.promote(candidate, flags.rules, **model)
+            candidate = store.candidate(flags.candidate)
+            model = conditions(store, flags) if flags.policy.model else {}
+            store.promote(candidate, flags.rules, **model)
         case _:
-            candidate = shop.candidate(flags.candidate)
+            candidate = store.candidate(flags.candidate)
             candidate.decision, candidate.reason = "rejected", flags.reason
-    shop.save()
-    row = shop.report(candidate)
-    return print_json(row) if flags.json else _print_unit(shop, [row])
+    store.save()
+    row = store.report(candidate)
+    return print_json(row) if flags.json else _print_unit(store, [row])
 
 
-def _loop(shop: Workshop, flags: _Flags) -> None:
+def _loop(store: UnitStore, flags: _Flags) -> None:
     judging = replace(flags.judging, judge_model=flags.proposer_model or flags.judging.judge_model)
     check_judging(judging)
     if flags.proposer == "model" and not judging.judge_url:
         raise InputError("--proposer=model: name it with --judge_url and --judge_model")
     if flags.proposer == "hand":
-        if waiting := [each for each in shop.ledger.candidates if each.decision == "open"]:
-            with _lab(shop, flags) as lab:
-                decide(lab, waiting)
-    elif sum(each.done for each in shop.ledger.rounds) >= flags.rounds:
+        if waiting := [each for each in store.ledger.candidates if each.decision == "open"]:
+            with _trial_runner(store, flags) as runner:
+                decide(runner, waiting)
+    elif sum(each.done for each in store.ledger.rounds) >= flags.rounds:
         notice(f"The unit has had its {flags.rounds} round(s); raise --rounds for more")
     else:
-        with _lab(shop, flags) as lab:
+        with _trial_runner(store, flags) as runner:
             wanted = flags.candidates
 
             def propose(found: Diagnosis) -> list[Proposal]:
                 if flags.proposer == "search":
-                    return search(lab, found)[:wanted]
-                return lab.bench.wait(ask_model(lab, found, judging, wanted))[:wanted]
+                    return search(runner, found)[:wanted]
+                return runner.setup.wait(ask_model(runner, found, judging, wanted))[:wanted]
 
             name = judging.judge_model if flags.proposer == "model" else "search"
-            improve(lab, name, propose, flags.rounds)
+            improve(runner, name, propose, flags.rounds)
 
 
 @contextlib.contextmanager
-def _lab(shop: Workshop, flags: _Flags) -> Iterator[Lab]:
-    if shop.overrides_tasks():
+def _trial_runner(store: UnitStore, flags: _Flags) -> Iterator[TrialRunner]:
+    if store.overrides_tasks():
         notice(f"warning: --tasks={flags.tasks} is used in place of the unit's own")
     if flags.train_first and not os.path.exists(os.path.expanduser(flags.policy.model)):
         _train_first(flags.train_first, flags.policy.model)
-    with open_bench(shop, flags, Terminal()) as bench:
-        lab = Lab(shop, bench, flags.rules, flags.seen_tasks, flags.seed)
-        notice(f"The episodes are in {shop.run(lab.run).path}")
-        yield lab
+    with open_trial_setup(store, flags, Terminal()) as setup:
+        runner = TrialRunner(store, setup, flags.rules, flags.seen_tasks, flags.seed)
+        notice(f"The episodes are in {store.run(runner.run).path}")
+        yield runner
 
 
 def _train_first(preset: str, model: str) -> None:
@@ -206,10 +206,10 @@ def _show_path(flags: _Flags, path: Path) -> None:
     return print_json({"path": str(path)}) if flags.json else print(path)
 
 
-def _show_status(flags: _Flags, shop: Workshop) -> None:
-    if (status := shop.status())["edited"]:
+def _show_status(flags: _Flags, store: UnitStore) -> None:
+    if (status := store.status())["edited"]:
         notice(f"warning: {status['folder']} has been edited since it was promoted")
-    return print_json(status) if flags.json else _print_unit(shop, status["candidates"])
+    return print_json(status) if flags.json else _print_unit(store, status["candidates"])
 
 
 def _show_diagnosis(flags: _Flags, found: Diagnosis) -> None:
@@ -220,7 +220,7 @@ def _show_diagnosis(flags: _Flags, found: Diagnosis) -> None:
     print(f"Mean reward {found.reward_mean:.2f}. `{view}` shows the episodes.")
 
 
-def _print_unit(shop: Workshop, rows: Sequence[dict[str, Any]]) -> None:
+def _print_unit(store: UnitStore, rows: Sequence[dict[str, Any]]) -> None:
     def cells(row: dict[str, Any]) -> list[str]:
         gain = "{gain:+.2f} ({low:+.2f} to {high:+.2f})".format(**row) if row["stage"] else ""
         outcome = "void" if row.get("void") else row["reason"] or "passed" * bool(row["stage"])
@@ -232,10 +232,10 @@ def _print_unit(shop: Workshop, rows: Sequence[dict[str, Any]]) -> None:
         print_table(columns, map(cells, rows))
     for row in rows:
         if row["stage"] in ("regression", "gate") and (
-            unlike := row["rules"].flags_unlike(Rules())
+            unlike := row["rules"].flags_unlike(GateConfig())
         ):
             print(f"Candidate {row['id']} was tried with {unlike}")
-    print(f"The working harness is in {shop.unit.version_folder(shop.ledger.version)}")
+    print(f"The working harness is in {store.unit.version_folder(store.ledger.version)}")
 
 
 def main(argv: Sequence[str]) -> None:

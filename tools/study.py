@@ -12,7 +12,7 @@ from msgspec import Meta
 from whiffletree.engine.jobs.study import run_study
 from whiffletree.engine.jobs.study_plan import StudyConfig
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.eval.study.results import PRIMARY, Figure, Study, read_study
+from whiffletree.rollout.eval.study.results import PRIMARY, Metric, Study, read_study
 from whiffletree.rollout.filesystem import place_of
 from whiffletree.tools.display import Terminal, notice, print_json, print_table
 from whiffletree.tools.script import JsonFlag, run_script
@@ -51,8 +51,8 @@ def _rows(study: Study) -> Iterator[list[str]]:
         label = f"{where} ({outcome.tasks} tasks{failed}{broken})"
         if not outcome.tasks:
             yield [label]
-        for name, figure in (outcome.pass_at_1 | outcome.differences).items():
-            cells = _cells(figure, "+.2f" if name in outcome.differences else ".2f")
+        for name, metric in (outcome.pass_at_1 | outcome.differences).items():
+            cells = _cells(metric, "+.2f" if name in outcome.differences else ".2f")
             yield [label, name, *cells, "primary" * ((where, name) == ("held_out", PRIMARY))]
             label = ""
         for name, by_seed in outcome.mean_reward.items():
@@ -60,9 +60,9 @@ def _rows(study: Study) -> Iterator[list[str]]:
             yield ["", f"(mean reward of {name})", *(f"{each:.2f}" for each in rewards)]
 
 
-def _cells(figure: Figure, form: str) -> list[str]:
-    interval = "-" if figure.low is None else f"{figure.low:{form}} to {figure.high:{form}}"
-    return [*(format(each, form) for each in (*figure.by_seed, figure.mean)), interval]
+def _cells(metric: Metric, form: str) -> list[str]:
+    interval = "-" if metric.low is None else f"{metric.low:{form}} to {metric.high:{form}}"
+    return [*(format(each, form) for each in (*metric.by_seed, metric.mean)), interval]
 
 
 def main(argv: Sequence[str]) -> None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from whiffletree.engine.config import TrainConfig
-from whiffletree.rollout.eval.scores import Gain
+from whiffletree.rollout.eval.scores import StageGain
 from whiffletree.tools.display import SCORE_COLUMNS, Terminal, print_table, score_cells
 from whiffletree.tools.script import run_script
 
@@ -27,7 +27,7 @@ def _train(settings: TrainConfig) -> None:
         print(f"The model is in {shlex.quote(os.path.join(settings.run_dir, 'export'))}")
 
 
-def _gain_cell(gain: Gain | None) -> str:
+def _gain_cell(gain: StageGain | None) -> str:
     return (
         f"{gain.mean:+.2f} ({gain.low:+.2f} to {gain.high:+.2f}) over {gain.over}" if gain else ""
     )

@@ -18,7 +18,7 @@ from whiffletree.engine.runtime.preflight import (
 )
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space
-from whiffletree.proxy.api_client import Upstream
+from whiffletree.proxy.api_client import ApiClient
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.relay import EstimatingRenderer
 from whiffletree.rollout.episode import Episode
@@ -28,7 +28,7 @@ from whiffletree.rollout.eval.comparison import compare, refuse_edited
 from whiffletree.rollout.eval.reports import baseline
 from whiffletree.rollout.eval.scores import Evaluation, evaluation, shard_name
 from whiffletree.rollout.execution.assignment import evaluation_in
-from whiffletree.rollout.execution.event_loop import Background, open_background
+from whiffletree.rollout.execution.event_loop import EventLoopThread, open_event_loop
 from whiffletree.rollout.execution.journal import Journal
 from whiffletree.rollout.execution.runner import Job, Runner, all_of
 from whiffletree.rollout.filesystem import names_in, place_of
@@ -39,7 +39,7 @@ from whiffletree.rollout.tasks.identity import content_digest
 
 log = logging.getLogger(__name__)
 
-type _Opened = tuple[RunFolder, Background, Callable[[Job], Awaitable[Episode]]]
+type _Opened = tuple[RunFolder, EventLoopThread, Callable[[Job], Awaitable[Episode]]]
 
 _WEIGHTS = ("*.safetensors", "export/*.safetensors", "checkpoints/*/_CHECKPOINT_METADATA")
 _MAY_CHANGE = (
@@ -136,12 +136,12 @@ def _loaded(
 
 @contextlib.contextmanager
 def _relayed(settings: EvalConfig) -> Iterator[_Opened]:
-    upstream = Upstream(settings.relaying, settings.policy.model)
+    client = ApiClient(settings.relaying, settings.policy.model)
     folder = RunFolder(settings.run_dir)
     with (
-        open_background() as background,
+        open_event_loop() as background,
         folder.claimed("evaluate", flattened(settings), (*MAY_ALWAYS_CHANGE, *_MAY_CHANGE)),
-        background.holding(upstream.connected()),
+        background.holding(client.connected()),
         background.holding(Runner(EstimatingRenderer(), settings.rollouts).opened()) as run,
     ):
-        yield folder, background, lambda job: run(job, upstream)
+        yield folder, background, lambda job: run(job, client)

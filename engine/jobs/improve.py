@@ -10,15 +10,15 @@ from whiffletree.engine.runtime.preflight import Progress, fitted_to
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import harness_of, load_space
 from whiffletree.harness_space.units.unit import REGRESSION
-from whiffletree.proxy.api_client import EndpointConfig, Upstream
+from whiffletree.proxy.api_client import ApiClient, EndpointConfig
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.relay import EstimatingRenderer
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.execution.event_loop import Background, open_background
+from whiffletree.rollout.execution.event_loop import EventLoopThread, open_event_loop
 from whiffletree.rollout.execution.runner import Job, Runner, all_of, check_ready, refuse_unrunnable
 from whiffletree.rollout.improve.digests import digest, files_digest, source_digest
-from whiffletree.rollout.improve.trials import Bench
-from whiffletree.rollout.improve.workshop import Workshop, run_name
+from whiffletree.rollout.improve.trials import TrialSetup
+from whiffletree.rollout.improve.unit_store import UnitStore, run_name
 from whiffletree.rollout.store.run_folder import RunFolder, flattened
 from whiffletree.rollout.task import TaskSet
 from whiffletree.rollout.tasks import load_tasks
@@ -41,9 +41,9 @@ class ImproveConfig(RunConfig, frozen=True, kw_only=True):
     relaying: EndpointConfig = EndpointConfig()
 
 
-def conditions(shop: Workshop, settings: ImproveConfig) -> dict[str, str]:
+def conditions(store: UnitStore, settings: ImproveConfig) -> dict[str, str]:
     """Hashes of the model's files, and of every setting that bears on an episode."""
-    settings = fitted_to([_incumbent(shop, settings)], settings)
+    settings = fitted_to([_incumbent(store, settings)], settings)
     if not (model := settings.policy.model):
         raise InputError("--model: name a model, or a preset such as --config=improve_example")
     if settings.relaying.endpoint:
@@ -60,18 +60,20 @@ def conditions(shop: Workshop, settings: ImproveConfig) -> dict[str, str]:
         for name, value in flattened(part).items()
         if name in _ALWAYS_HASHED or (name not in _NO_BEARING and value != defaults[name])
     ]
-    space = source_digest(settings.space, shop.unit)
+    space = source_digest(settings.space, store.unit)
     return {"model": model, "settings": digest(sorted(bearing), space)}
 
 
 @contextlib.contextmanager
-def open_bench(shop: Workshop, settings: ImproveConfig, progress: Progress) -> Iterator[Bench]:
+def open_trial_setup(
+    store: UnitStore, settings: ImproveConfig, progress: Progress
+) -> Iterator[TrialSetup]:
     if settings.relaying.endpoint and (settings.ray_address or settings.servers.wanted):
         raise InputError("--endpoint: goes with neither --ray_address nor SGLang servers")
-    harnesses, tasks_digest = [_incumbent(shop, settings)], shop.tasks_digest(settings.judging)
-    tasks, cases = shop.tasks(settings.judging), []
-    if shop.unit.text(REGRESSION).strip():
-        listed = load_tasks(str(shop.unit.path / REGRESSION), settings.judging)
+    harnesses, tasks_digest = [_incumbent(store, settings)], store.tasks_digest(settings.judging)
+    tasks, cases = store.tasks(settings.judging), []
+    if store.unit.text(REGRESSION).strip():
+        listed = load_tasks(str(store.unit.path / REGRESSION), settings.judging)
         cases = [*listed.train, *listed.held_out]
     # Of tasks made on demand, the first stands for all.
     splits = [s if isinstance(s, list | tuple) else s[:1] for s in (tasks.train, tasks.held_out)]
@@ -80,8 +82,8 @@ def open_bench(shop: Workshop, settings: ImproveConfig, progress: Progress) -> I
         refuse_unrunnable(some, [], settings.rollouts.sandbox)
     else:
         check_ready(some, harnesses, settings.rollouts)
-    hashes = conditions(shop, settings)
-    run_dir = str(shop.run(run_name(**hashes)).path)
+    hashes = conditions(store, settings)
+    run_dir = str(store.run(run_name(**hashes)).path)
     settings = replace(fitted_to(harnesses, settings), run_dir=run_dir)
     with _opened(settings, tasks, harnesses, progress) as (background, run_episode):
 
@@ -90,7 +92,7 @@ def open_bench(shop: Workshop, settings: ImproveConfig, progress: Progress) -> I
             with progress.counting(name, len(jobs)) as advance:
                 return background.wait(all_of(map(run_episode, jobs), advance))
 
-        yield Bench(
+        yield TrialSetup(
             sample=sample,
             wait=background.wait,
             tasks=tasks,
@@ -106,7 +108,7 @@ def open_bench(shop: Workshop, settings: ImproveConfig, progress: Progress) -> I
 @contextlib.contextmanager
 def _opened(
     settings: ImproveConfig, tasks: TaskSet, harnesses: Sequence[Harness], progress: Progress
-) -> Iterator[tuple[Background, Callable[[Job], Awaitable[Episode]]]]:
+) -> Iterator[tuple[EventLoopThread, Callable[[Job], Awaitable[Episode]]]]:
     flags = flattened(settings)  # any may change: the folder is named for those that may not
     if not settings.relaying.endpoint:
         from whiffletree.engine.runtime.session import workbench  # which starts JAX
@@ -114,15 +116,15 @@ def _opened(
         with workbench("improve", settings, tasks, harnesses, progress, list(flags)) as bench:
             yield bench.background, bench.run_episode
         return
-    upstream = Upstream(settings.relaying, settings.policy.model)
+    client = ApiClient(settings.relaying, settings.policy.model)
     with (
-        open_background() as background,
+        open_event_loop() as background,
         RunFolder(settings.run_dir).claimed("improve", flags, flags),
-        background.holding(upstream.connected()),
+        background.holding(client.connected()),
         background.holding(Runner(EstimatingRenderer(), settings.rollouts).opened()) as run,
     ):
-        yield background, lambda job: run(job, upstream)
+        yield background, lambda job: run(job, client)
 
 
-def _incumbent(shop: Workshop, settings: ImproveConfig) -> Harness:
-    return harness_of(shop.incumbent(), shop.unit.manifest.name, load_space(settings.space))
+def _incumbent(store: UnitStore, settings: ImproveConfig) -> Harness:
+    return harness_of(store.incumbent(), store.unit.manifest.name, load_space(settings.space))

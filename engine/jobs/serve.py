@@ -13,7 +13,7 @@ from whiffletree.engine.config import MAY_ALWAYS_CHANGE, ServeConfig
 from whiffletree.engine.runtime.export import describe_model
 from whiffletree.engine.runtime.policy import as_begun, open_policy
 from whiffletree.harness_space.clis.preset import SHIPPED, read_preset
-from whiffletree.proxy.control import Finish, OpenEpisodes, control_routes, is_loopback
+from whiffletree.proxy.control import FinishRequest, OpenEpisodes, control_routes, is_loopback
 from whiffletree.proxy.recorder import Recorder, SamplingConfig
 from whiffletree.proxy.sampler import Sampler, derive_seed
 from whiffletree.proxy.server import Proxy
@@ -57,7 +57,7 @@ async def serve(
             seed = derive_seed(settings.seed, stored, number)
             return Recorder(policy.renderer, sampler, settings.sampling, seed, markers)
 
-        async def store(identifier: str, recorder: Recorder, finish: Finish | None) -> None:
+        async def store(identifier: str, recorder: Recorder, finish: FinishRequest | None) -> None:
             episode = _episode(identifier, recorder, finish)
             place = folder.shard(f"episode-{identifier}")
             await asyncio.wrap_future(writers.submit(write_shard, place, [episode]))
@@ -73,7 +73,7 @@ async def serve(
             await episodes.close()
 
 
-def _episode(identifier: str, recorder: Recorder, finish: Finish | None) -> Episode:
+def _episode(identifier: str, recorder: Recorder, finish: FinishRequest | None) -> Episode:
     calls = tuple(recorder.calls)
     if finish is None:
         return Episode(identifier, "client", calls, None, "its client never finished it")

@@ -16,7 +16,7 @@ from whiffletree.rollout.eval.reports import StoredEvaluation
 from whiffletree.rollout.eval.study.plot import plot
 from whiffletree.rollout.eval.study.results import (
     MODELS,
-    Outcome,
+    HarnessResults,
     Study,
     outcome,
     read_study,
@@ -144,7 +144,7 @@ def _evaluate(settings: TrainConfig, progress: Progress) -> None:
         bench.evaluate("base", 0, bench.policy.load(bench.policy.dtype), through)
 
 
-def _outcomes(plans: Sequence[SeedPlan]) -> dict[str, Outcome]:
+def _outcomes(plans: Sequence[SeedPlan]) -> dict[str, HarnessResults]:
     return {
         where: outcome(
             {

@@ -24,7 +24,7 @@ from jax.experimental import multihost_utils
 
 from whiffletree.engine.config import HostsConfig, TrainConfig
 from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped, describe
-from whiffletree.rollout.execution.event_loop import Background
+from whiffletree.rollout.execution.event_loop import EventLoopThread
 from whiffletree.rollout.store.run_folder import flattened
 
 _LOOK_SECONDS = 0.25
@@ -57,7 +57,7 @@ def wait_for_all() -> None:
         multihost_utils.sync_global_devices("weights")
 
 
-def relay_stops(background: Background) -> None:
+def relay_stops(background: EventLoopThread) -> None:
     """From now on, SIGTERM or a failure on any host interrupts what the leader waits for."""
     if _link:
         _link.background = background
@@ -145,7 +145,7 @@ class _Abandoned(BaseException):
 
 class _Link:
     def __init__(self) -> None:
-        self.background: Background | None = None
+        self.background: EventLoopThread | None = None
         self._store: Any = global_state.client
         self._numbers, self._leaving = itertools.count(), threading.Event()
         self._signalled = False

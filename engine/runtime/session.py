@@ -39,7 +39,7 @@ from whiffletree.rollout.eval.batch_metrics import report_failures
 from whiffletree.rollout.eval.reports import logged_evaluations
 from whiffletree.rollout.eval.scores import Evaluation, Stage, evaluation, paired_gain, shard_name
 from whiffletree.rollout.execution.assignment import evaluation_in
-from whiffletree.rollout.execution.event_loop import Background, open_background
+from whiffletree.rollout.execution.event_loop import EventLoopThread, open_event_loop
 from whiffletree.rollout.execution.runner import Job, Runner, all_of
 from whiffletree.rollout.shards import Shard, read_shard, write_shard
 from whiffletree.rollout.store.run_folder import RunFolder, flattened
@@ -60,7 +60,7 @@ class Workbench:
     policy: OpenPolicy
     folder: RunFolder
     progress: Progress
-    background: Background
+    background: EventLoopThread
     publisher: Publisher
     run_episode: Callable[[Job], Awaitable[Episode]]
     _published: tuple[Decoder, int, dict[str, float]] | None = None
@@ -165,7 +165,7 @@ def workbench(
     rollouts = replace(settings.rollouts, sampling=sampling.suited(policy.renderer.reasons))
     settings, runner = replace(settings, rollouts=rollouts), Runner(policy.renderer, rollouts)
     with contextlib.ExitStack() as stack:
-        background = stack.enter_context(open_background())
+        background = stack.enter_context(open_event_loop())
         free = (*MAY_ALWAYS_CHANGE, *may_change)
         multihost.relay_stops(background)
         claim = folder.claimed(verb, flattened(settings), free, on_trial=verb != "evaluate")

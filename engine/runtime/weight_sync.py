@@ -30,7 +30,7 @@ from whiffletree.proxy.call import Call
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.sampler import Sample, Sampler, SampleRequest, Span
 from whiffletree.proxy.sglang import Fleet, Needs, Probe, open_fleet
-from whiffletree.rollout.execution.event_loop import Background
+from whiffletree.rollout.execution.event_loop import EventLoopThread
 from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.tree import build_tree
 
@@ -64,7 +64,7 @@ class Publisher(Protocol):
 
 
 class _Embedded:
-    def __init__(self, policy: OpenPolicy, background: Background, overlapped: bool) -> None:
+    def __init__(self, policy: OpenPolicy, background: EventLoopThread, overlapped: bool) -> None:
         if overlapped and first_tensor_group(placement.own_mesh(policy.mesh)).size > 1:
             raise InputError(  # its collectives and the trainer's could wait for each other
                 "--max_staleness: the embedded sampler overlaps with training only if it fits one "
@@ -109,7 +109,7 @@ class _Served:
         self,
         fleet: Fleet | None,
         policy: OpenPolicy,
-        background: Background,
+        background: EventLoopThread,
         settings: RunConfig,
         folder: Path,
     ) -> None:
@@ -203,7 +203,7 @@ def _needs(policy: OpenPolicy, settings: RunConfig) -> Needs:
 
 @contextlib.contextmanager
 def open_publisher(
-    policy: OpenPolicy, settings: RunConfig, background: Background, run: RunFolder
+    policy: OpenPolicy, settings: RunConfig, background: EventLoopThread, run: RunFolder
 ) -> Iterator[Publisher]:
     """Under a verb that does not train, it samples from the model as it is, at once."""
     training = settings if isinstance(settings, TrainConfig) else None

@@ -4,7 +4,7 @@ import msgspec
 
 from whiffletree.proxy.sglang.config import Needs
 from whiffletree.proxy.sglang.experts import Experts, UnusableRoutes
-from whiffletree.proxy.sglang.server import Generated, Options, Server, ServerFault, Unreachable
+from whiffletree.proxy.sglang.server import Generated, Server, ServerArgs, ServerFault, Unreachable
 
 _PROMPT = [1, 2]
 _ONE_TOKEN = {"max_new_tokens": 1, "temperature": 0}
@@ -43,7 +43,7 @@ async def examine(server: Server, needs: Needs, experts: Experts | None) -> Abil
     except ServerFault:
         if needs.lora_rank and not lacks:
             raise
-        options = Options()
+        options = ServerArgs()
     if needs.lora_rank and (options.max_lora_rank or 0) < needs.lora_rank:
         lacks.append(
             f"it takes no adapter of rank {needs.lora_rank}; "

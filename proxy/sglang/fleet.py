@@ -19,7 +19,7 @@ from whiffletree.proxy.sglang.config import Needs, SGLangConfig, admin_key
 from whiffletree.proxy.sglang.experts import Experts
 from whiffletree.proxy.sglang.follower import Follower, Holding, View
 from whiffletree.proxy.sglang.launching import launch
-from whiffletree.proxy.sglang.probe import Probe, Reading
+from whiffletree.proxy.sglang.probe import Probe, ProbeResult
 from whiffletree.proxy.sglang.server import Server, ServerFault, Unreachable, pause_to_retry
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class _Member:
     server: Server
     abilities: Abilities | None = None
     """None while it does not answer."""
-    reading: Reading | None = None
+    reading: ProbeResult | None = None
     lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
 
@@ -123,7 +123,7 @@ class Fleet:
                 present = [each for each in self._members if each.abilities or each.lock.locked()]
                 offers = (self._offer(each, weights) for each in present or self._members)
                 outcomes = await asyncio.gather(*offers)
-                if gaps := [each.gap for each in outcomes if isinstance(each, Reading)]:
+                if gaps := [each.gap for each in outcomes if isinstance(each, ProbeResult)]:
                     break
                 refusal = next((e for e in outcomes if not isinstance(e, Unreachable)), None)
                 if refusal or time.monotonic() - began > self.view().wait_seconds:
@@ -200,7 +200,7 @@ class Fleet:
                 raise outcome
             log.warning("%s is back, with version %d", server.url, self._current.version)
 
-    async def _offer(self, member: _Member, weights: _Weights) -> Reading | ServerFault:
+    async def _offer(self, member: _Member, weights: _Weights) -> ProbeResult | ServerFault:
         async with member.lock:
             try:
                 return await self._install(member, weights)
@@ -211,7 +211,7 @@ class Fleet:
                 self._take_out(member, ServerFault(member.server.url, "a load was interrupted"))
                 raise
 
-    async def _install(self, member: _Member, weights: _Weights) -> Reading:
+    async def _install(self, member: _Member, weights: _Weights) -> ProbeResult:
         server, before = member.server, self.view().servers.get(member.server.url)
         held = await server.label()
         abilities = member.abilities
@@ -256,7 +256,7 @@ class Fleet:
 
     async def _read(
         self, member: _Member, weights: _Weights, label: str, adapter: str | None
-    ) -> Reading:
+    ) -> ProbeResult:
         server, probe = member.server, weights.probe
         reply = await server.generate(
             probe.ids,
@@ -269,7 +269,7 @@ class Fleet:
                 raise ServerFault(server.url, f"/generate gave no {field}")
         scored = (reply.input_token_logprobs or [])[1:]
         logprobs = [each[0] for each in scored if each and isinstance(each[0], int | float)]
-        reading = Reading(probe, logprobs)
+        reading = ProbeResult(probe, logprobs)
         if reply.weight_version != label:
             objection: str | None = f"it calls its weights {reply.weight_version!r}"
         elif len(logprobs) != len(probe.logprobs):

@@ -24,7 +24,7 @@ class Probe(msgspec.Struct, frozen=True):
             raise ValueError("a probe has a log-prob for each of its ids but the first")
 
 
-class Reading(msgspec.Struct, frozen=True):
+class ProbeResult(msgspec.Struct, frozen=True):
     """What a server made of a probe."""
 
     probe: Probe
@@ -36,7 +36,7 @@ class Reading(msgspec.Struct, frozen=True):
         gaps = np.abs(np.subtract(self.logprobs, self.probe.logprobs))
         return float(np.quantile(gaps, 0.9)) if np.isfinite(gaps).all() else np.inf
 
-    def objection(self, earlier: Iterable[Probe], last: "Reading | None") -> str | None:
+    def objection(self, earlier: Iterable[Probe], last: "ProbeResult | None") -> str | None:
         """`earlier` are the probes of other versions, and `last` is this server's last reading."""
         probe, ids = self.probe, self.probe.ids
         if self.gap > probe.tolerance:

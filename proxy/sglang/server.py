@@ -50,7 +50,7 @@ class LabelSpan(msgspec.Struct):
     end: int
 
 
-class Finish(msgspec.Struct):
+class FinishReason(msgspec.Struct):
     type: str = ""
     matched: Any = None
 
@@ -61,7 +61,7 @@ class Generated(msgspec.Struct):
     output_token_logprobs: list[Scored] | None = None
     input_token_logprobs: list[list[Any] | None] | None = None
     output_top_logprobs: list[list[Scored] | None] | None = None
-    finish_reason: Finish | None = None
+    finish_reason: FinishReason | None = None
     weight_version: str | None = None
     weight_versions: list[LabelSpan] | None = None
     routed_experts: bytes | None = None
@@ -79,7 +79,7 @@ class _ModelInfo(msgspec.Struct):
     weight_version: str
 
 
-class Options(msgspec.Struct):
+class ServerArgs(msgspec.Struct):
     """Some of what a server was started with."""
 
     enable_deterministic_inference: bool = False
@@ -124,8 +124,8 @@ class Server:
         """What the server calls its weights."""
         return (await self._read(_ModelInfo, "/model_info", brief=True)).weight_version
 
-    async def options(self) -> Options:
-        return await self._read(Options, "/server_info", brief=True)
+    async def options(self) -> ServerArgs:
+        return await self._read(ServerArgs, "/server_info", brief=True)
 
     async def pause(self, mode: str) -> None:
         await self._call("/pause_generation", {"mode": mode})

@@ -10,10 +10,10 @@ from whiffletree.proxy.errors import InfrastructureError, InputError
 
 _CANCEL_SECONDS = 5.0
 
-type Letter = tuple[Literal["note", "ask", "cancel", "answer", "error"], int, Any]
+type Packet = tuple[Literal["note", "ask", "cancel", "answer", "error"], int, Any]
 
 
-class Broken(Exception):
+class LinkBroken(Exception):
     def __init__(self, cause: str, delivered: bool) -> None:
         super().__init__(cause)
         self.delivered = delivered
@@ -28,7 +28,7 @@ class Link:
     ) -> None:
         self._answer, self._hear = answer, hear
         self._numbers = itertools.count()
-        self._outbox: list[Letter] = []
+        self._outbox: list[Packet] = []
         self._posted = asyncio.Event()
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._answering: dict[int, asyncio.Task[None]] = {}
@@ -54,20 +54,20 @@ class Link:
             raise outcome
         return outcome
 
-    async def outgoing(self, seconds: float | None = None) -> list[Letter]:
+    async def outgoing(self, seconds: float | None = None) -> list[Packet]:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._posted.wait()
         self._posted.clear()
-        letters, self._outbox = self._outbox, []
-        return letters
+        packets, self._outbox = self._outbox, []
+        return packets
 
-    def mark_delivered(self, letters: list[Letter]) -> None:
-        asked = (number for kind, number, _ in letters if kind == "ask")
+    def mark_delivered(self, packets: list[Packet]) -> None:
+        asked = (number for kind, number, _ in packets if kind == "ask")
         self._delivered = max(asked, default=self._delivered)
 
-    def receive(self, letters: list[Letter]) -> None:
-        for kind, number, body in letters:
+    def receive(self, packets: list[Packet]) -> None:
+        for kind, number, body in packets:
             if kind == "note":
                 self._hear(body)
             elif kind == "ask":
@@ -81,7 +81,7 @@ class Link:
     async def close(self, cause: str) -> None:
         for number, reply in self._asked.items():
             if not reply.done():
-                reply.set_result(Broken(cause, number <= self._delivered))
+                reply.set_result(LinkBroken(cause, number <= self._delivered))
         for task in self._answering.values():
             if not task.cancelling():
                 task.cancel()
@@ -101,6 +101,6 @@ class Link:
         self._answering[number] = asyncio.create_task(answer())
         self._answering[number].add_done_callback(end)
 
-    def _post(self, letter: Letter) -> None:
-        self._outbox.append(letter)
+    def _post(self, packet: Packet) -> None:
+        self._outbox.append(packet)
         self._posted.set()

@@ -19,9 +19,9 @@ from whiffletree.proxy.errors import InfrastructureError, InputError, describe
 from whiffletree.proxy.sampler import Sampler
 from whiffletree.proxy.sglang import Fleet
 from whiffletree.rollout.cluster.connecting import connected
-from whiffletree.rollout.cluster.link import Broken, Link
+from whiffletree.rollout.cluster.link import Link, LinkBroken
 from whiffletree.rollout.cluster.wire import UserModules, pack, unpack_episode
-from whiffletree.rollout.cluster.worker import Opening, Worker
+from whiffletree.rollout.cluster.worker import Worker, WorkerSetup
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.execution.runner import BYTES_PER_CLI, Job, Runner, all_of
 
@@ -57,7 +57,7 @@ class _Node:
     id: str
     name: str
     cpus: float
-    cli_seats: int
+    cli_slots: int
     beside_driver: bool
     running: int = 0
     clis: int = 0
@@ -112,7 +112,7 @@ class _Pool:
     async def run(self, job: Job) -> Episode:
         ids, cause = (job.task.id, job.harness.id), ""
         for _ in range(_MOST_HAND_OVERS):
-            async with self._seat(isinstance(job.harness, Cli)) as worker:
+            async with self._slot(isinstance(job.harness, Cli)) as worker:
                 try:
                     packed = pack(job)
                 except InfrastructureError as error:  # a file of the task cannot be read
@@ -127,14 +127,14 @@ class _Pool:
                     return unpack_episode(await worker.link.ask(packed))
                 except (InputError, InfrastructureError) as error:
                     raise type(error)(f"{worker.node.name}, task {ids[0]}: {error}") from None
-                except Broken as broken:
+                except LinkBroken as broken:
                     cause = str(broken)
                     if broken.delivered:
                         break
         return Episode(*ids, (), failure=cause)
 
     @contextlib.asynccontextmanager
-    async def _seat(self, cli: bool) -> AsyncIterator[_Remote]:
+    async def _slot(self, cli: bool) -> AsyncIterator[_Remote]:
         async with self._queues[cli]:
             while not (free := self._free_workers(cli)):
                 if self._closed:
@@ -169,7 +169,7 @@ class _Pool:
             return self._workers
         if most := self._settings.cli_concurrency:
             return self._workers if self._clis < most else []
-        return [each for each in self._workers if each.node.clis < each.node.cli_seats]
+        return [each for each in self._workers if each.node.clis < each.node.cli_slots]
 
     def _brief(self, worker: _Remote) -> None:
         """Ahead of a job on the same link, so that it never starts on weights already replaced."""
@@ -205,9 +205,9 @@ class _Pool:
         starts: list[asyncio.Future[bool]] = []
         for key in sorted(usable.keys() - self._nodes.keys()):
             address, resources = usable[key]["NodeManagerAddress"], usable[key]["Resources"]
-            cli_seats = int(resources.get("memory", 0)) // BYTES_PER_CLI or 1
+            cli_slots = int(resources.get("memory", 0)) // BYTES_PER_CLI or 1
             name = f"Ray node {address} ({key[:8]})"
-            self._nodes[key] = node = _Node(key, name, resources["CPU"], cli_seats, address == here)
+            self._nodes[key] = node = _Node(key, name, resources["CPU"], cli_slots, address == here)
             for _ in range(min(math.ceil(node.cpus / _CPUS_A_WORKER), self._settings.concurrency)):
                 starts.append(asyncio.get_running_loop().create_future())
                 self._start(self._keep_a_worker(node, starts[-1]))
@@ -243,8 +243,8 @@ class _Pool:
         actor = await asyncio.to_thread(actors.remote)
         try:
             version = importlib.metadata.version("whiffletree")
-            opening = Opening(version, os.getcwd(), node.beside_driver, self._runner_and_clis)
-            if refusal := await _within(WAIT_SECONDS, actor.open.remote(opening)):
+            setup = WorkerSetup(version, os.getcwd(), node.beside_driver, self._runner_and_clis)
+            if refusal := await _within(WAIT_SECONDS, actor.open.remote(setup)):
                 raise InputError(refusal)
             yield actor
         finally:
@@ -256,9 +256,9 @@ class _Pool:
 
         async def deliver() -> None:
             while True:
-                letters = await link.outgoing()
-                await _within(SILENCE_SECONDS, actor.deliver.remote(letters))
-                link.mark_delivered(letters)
+                packets = await link.outgoing()
+                await _within(SILENCE_SECONDS, actor.deliver.remote(packets))
+                link.mark_delivered(packets)
 
         async def collect() -> None:
             while True:

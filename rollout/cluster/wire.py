@@ -26,7 +26,7 @@ from whiffletree.rollout.tasks.entries import FilesOnDisk
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
-class Source(msgspec.Struct, frozen=True):
+class ModuleSource(msgspec.Struct, frozen=True):
     text: bytes
     file: str
     folders: list[str] | None
@@ -37,10 +37,10 @@ class UserModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Last on a worker's `sys.meta_path`, it supplies the modules that only the driver has."""
 
     def __init__(self) -> None:
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, ModuleSource] = {}
         self._seen: set[str] = set()
 
-    def gather(self) -> dict[str, Source]:
+    def gather(self) -> dict[str, ModuleSource]:
         """In the driver: the modules so far that came from outside any installed package."""
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
@@ -74,14 +74,14 @@ def _users_place(name: str) -> str | None:
     return None if installed else place
 
 
-def _source_of(name: str) -> Source | None:
+def _source_of(name: str) -> ModuleSource | None:
     if not (place := _users_place(name)):
         return None
     path, folders = Path(place), list(vars(sys.modules[name]).get("__path__", ())) or None
     if path.is_dir():
-        return Source(b"", place, folders)
+        return ModuleSource(b"", place, folders)
     readable = path.suffix == ".py" and path.is_file()
-    return Source(path.read_bytes(), place, folders) if readable else None
+    return ModuleSource(path.read_bytes(), place, folders) if readable else None
 
 
 def pack(value: object) -> bytes:

@@ -17,8 +17,8 @@ import msgspec
 from whiffletree.proxy.errors import InfrastructureError, InputError, describe
 from whiffletree.proxy.sampler import Sample, SampleRequest
 from whiffletree.proxy.sglang import Follower, View
-from whiffletree.rollout.cluster.link import Letter, Link
-from whiffletree.rollout.cluster.wire import Source, UserModules, pack_episode
+from whiffletree.rollout.cluster.link import Link, Packet
+from whiffletree.rollout.cluster.wire import ModuleSource, UserModules, pack_episode
 from whiffletree.rollout.execution.runner import refuse_unrunnable
 from whiffletree.rollout.sandboxes import check_sandbox
 
@@ -26,7 +26,7 @@ _HEARTBEAT_SECONDS = 1.0
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1|0\.0\.0\.0")
 
 
-class Opening(msgspec.Struct, frozen=True):
+class WorkerSetup(msgspec.Struct, frozen=True):
     version: str
     folder: str
     """The driver's working folder."""
@@ -44,18 +44,18 @@ class _Forwarding(logging.Handler):
 
 
 class Worker:
-    async def open(self, opening: Opening) -> str | None:
+    async def open(self, setup: WorkerSetup) -> str | None:
         """Why this node cannot run episodes, if it cannot."""
-        if (version := importlib.metadata.version("whiffletree")) != opening.version:
-            return f"it has whiffletree {version}, and this run has {opening.version}"
+        if (version := importlib.metadata.version("whiffletree")) != setup.version:
+            return f"it has whiffletree {version}, and this run has {setup.version}"
         with contextlib.suppress(OSError):  # relative paths work where nodes share the folder
-            os.chdir(opening.folder)
+            os.chdir(setup.folder)
         self._link, self._stack = Link(self._run, self._hear), contextlib.AsyncExitStack()
-        self._beside_driver, self._modules = opening.beside_driver, UserModules()
+        self._beside_driver, self._modules = setup.beside_driver, UserModules()
         self._follower: Follower | None = None
         sys.meta_path.append(self._modules)
         logging.getLogger("whiffletree").addHandler(_Forwarding(self._link.tell))
-        runner, clis = pickle.loads(opening.runner_and_clis)
+        runner, clis = pickle.loads(setup.runner_and_clis)
         try:
             refuse_unrunnable([], clis, runner.settings.sandbox)
             await check_sandbox(runner.settings.sandbox)
@@ -64,10 +64,10 @@ class Worker:
             return str(error)
         return None
 
-    async def deliver(self, letters: list[Letter]) -> None:
-        self._link.receive(letters)
+    async def deliver(self, packets: list[Packet]) -> None:
+        self._link.receive(packets)
 
-    async def collect(self) -> list[Letter]:
+    async def collect(self) -> list[Packet]:
         return await self._link.outgoing(_HEARTBEAT_SECONDS)
 
     async def close(self) -> None:
@@ -80,7 +80,7 @@ class Worker:
         sample: Sample = await self._link.ask(request)
         return sample
 
-    def _hear(self, note: View | dict[str, Source]) -> None:
+    def _hear(self, note: View | dict[str, ModuleSource]) -> None:
         if not isinstance(note, View):
             self._modules.sources |= note
         elif self._follower:

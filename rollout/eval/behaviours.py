@@ -49,12 +49,12 @@ async def label_behaviours(
     episodes: Sequence[Episode], judging: JudgeConfig, on_each: Callable[[], None] = lambda: None
 ) -> Behaviours:
     causes: list[str] = []
-    seats = asyncio.Semaphore(judging.judge_concurrency)  # or all the material is held at once
+    slots = asyncio.Semaphore(judging.judge_concurrency)  # or all the material is held at once
     is_down = False
 
     async def label(episode: Episode) -> dict[str, int] | None:
         nonlocal is_down
-        async with seats:
+        async with slots:
             try:
                 if not is_down:
                     material = _material(episode, judging.judge_characters)

@@ -30,7 +30,7 @@ _NAMES: dict[type[Part], str] = {
 }
 
 
-class Outcome(Protocol):
+class ScoredEpisode(Protocol):
     @property
     def task(self) -> str: ...
 
@@ -53,7 +53,7 @@ class Effect(msgspec.Struct, frozen=True):
     high: float
 
 
-def component_effects(outcomes: Iterable[Outcome], space: Space) -> list[Effect]:
+def component_effects(outcomes: Iterable[ScoredEpisode], space: Space) -> list[Effect]:
     """Fits all components at once, so the design need not be orthogonal.
 
     Failures and harnesses from outside the space are passed over. An effect is left out if the

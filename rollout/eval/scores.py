@@ -38,7 +38,7 @@ class Score(msgspec.Struct, frozen=True):
     verifier_errors: int = 0
 
 
-class Gain(msgspec.Struct, frozen=True):
+class StageGain(msgspec.Struct, frozen=True):
     over: Stage
     mean: float
     low: float
@@ -58,7 +58,7 @@ class Evaluation(Score, frozen=True, kw_only=True):
     stage: Stage
     step: int
     harnesses: dict[str, Score]
-    gain: Gain | None = None
+    gain: StageGain | None = None
     trainable: bool = True
     spread: Spread | None = None
     effects: list[Effect] = []
@@ -156,9 +156,11 @@ def spread(episodes: Sequence[Episode]) -> Spread | None:
     return Spread(worst, best, round(float(np.ptp(seen)), 12), round(float(by_chance), 12))
 
 
-def paired_gain(over: Stage, before: Sequence[Episode], after: Sequence[Episode]) -> Gain | None:
+def paired_gain(
+    over: Stage, before: Sequence[Episode], after: Sequence[Episode]
+) -> StageGain | None:
     """Student's interval on the change in each task's pass rate; None under two shared tasks."""
     paired = compare(over, before, after).pass_at_1
     if not paired or not paired.change:
         return None
-    return Gain(over, paired.change.mean, paired.change.low, paired.change.high)
+    return StageGain(over, paired.change.mean, paired.change.low, paired.change.high)

@@ -21,7 +21,7 @@ class Interrupted(Stopped, KeyboardInterrupt):
     """Ctrl-C has asked the run to end, and it has come to a place where it can."""
 
 
-class Background:
+class EventLoopThread:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.stop_requested = self.interrupted = False
         self._loop = loop
@@ -86,22 +86,22 @@ class Background:
 
 
 @contextlib.contextmanager
-def open_background() -> Iterator[Background]:
+def open_event_loop() -> Iterator[EventLoopThread]:
     """While it is open, SIGTERM and a first Ctrl-C only ask to stop, and the caller picks when."""
     loop, closing = asyncio.new_event_loop(), asyncio.Event()
-    background = Background(loop)
+    event_loop = EventLoopThread(loop)
 
     def serve() -> None:
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
             runner.run(closing.wait())
 
     def on_sigterm(number: int, frame: object) -> None:
-        background.stop_requested = True
+        event_loop.stop_requested = True
 
     def on_ctrl_c(number: int, frame: object) -> None:
-        if background.interrupted:
+        if event_loop.interrupted:
             raise KeyboardInterrupt
-        background.stop_requested = background.interrupted = True
+        event_loop.stop_requested = event_loop.interrupted = True
         # Not from here: the signal may have come in the middle of a write.
         loop.call_soon_threadsafe(log.info, "Stopping; press Ctrl-C again to leave at once")
 
@@ -112,6 +112,6 @@ def open_background() -> Iterator[Background]:
         if threading.current_thread() is threading.main_thread():
             for number, handler in (signal.SIGTERM, on_sigterm), (signal.SIGINT, on_ctrl_c):
                 stack.callback(signal.signal, number, signal.signal(number, handler))
-        yield background
-    if background.interrupted:  # too late to stop this work, but more may follow, as in a study
+        yield event_loop
+    if event_loop.interrupted:  # too late to stop this work, but more may follow, as in a study
         raise Interrupted

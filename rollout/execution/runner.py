@@ -16,10 +16,10 @@ from msgspec import Meta
 
 from whiffletree.harness_space.clis.launcher import SOCKET_NAME, Cli, Exited
 from whiffletree.harness_space.harness import Harness
-from whiffletree.harness_space.plain import Plain
+from whiffletree.harness_space.plain import PlainHarness
 from whiffletree.harness_space.sandbox import Limits, Sandbox
 from whiffletree.harness_space.threaded import run_harness
-from whiffletree.proxy.api_client import Upstream
+from whiffletree.proxy.api_client import ApiClient
 from whiffletree.proxy.call import transcript
 from whiffletree.proxy.chat import Message, Refusal
 from whiffletree.proxy.errors import InfrastructureError, InputError, describe
@@ -68,7 +68,7 @@ class Job(msgspec.Struct, frozen=True):
     seed: int
 
 
-type RunEpisode = Callable[[Job, Sampler | Upstream], Awaitable[Episode]]
+type RunEpisode = Callable[[Job, Sampler | ApiClient], Awaitable[Episode]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,13 +105,13 @@ class Runner:
         from whiffletree.proxy.server import Proxy
 
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        proxy, seats = Proxy(), asyncio.Semaphore(self.settings.concurrency)
-        cli_seats = asyncio.Semaphore(self.settings.cli_concurrency or memory // BYTES_PER_CLI or 1)
+        proxy, slots = Proxy(), asyncio.Semaphore(self.settings.concurrency)
+        cli_slots = asyncio.Semaphore(self.settings.cli_concurrency or memory // BYTES_PER_CLI or 1)
 
-        async def run(job: Job, sampler: Sampler | Upstream) -> Episode:
+        async def run(job: Job, sampler: Sampler | ApiClient) -> Episode:
             refuse_unrunnable([job.task], [job.harness], self.settings.sandbox)
-            own_seats = cli_seats if isinstance(job.harness, Cli) else contextlib.nullcontext()
-            async with own_seats, seats:
+            own_slots = cli_slots if isinstance(job.harness, Cli) else contextlib.nullcontext()
+            async with own_slots, slots:
                 return await _Attempt(self, job, sampler, proxy).run(shared)
 
         # A socket's path must be short. The outer folder keeps the machine's other users out.
@@ -124,7 +124,7 @@ class Runner:
 
 class _Attempt:
     def __init__(
-        self, runner: Runner, job: Job, sampler: Sampler | Upstream, proxy: "Proxy"
+        self, runner: Runner, job: Job, sampler: Sampler | ApiClient, proxy: "Proxy"
     ) -> None:
         self.settings, self.task, self.harness = runner.settings, job.task, job.harness
         self.proxy, self.ending = proxy, "finished"
@@ -136,12 +136,12 @@ class _Attempt:
                 sampling.max_context < _ROOM_FOR_FULL if prompts == "auto" else prompts == "small"
             )
             self.harness = dataclasses.replace(self.cli, small=small, sampling=sampling)
-        if isinstance(job.harness, Plain):
-            self.harness = Plain(job.task.messages)
+        if isinstance(job.harness, PlainHarness):
+            self.harness = PlainHarness(job.task.messages)
         markers = self.cli.preset.roles if self.cli else ()
         self.recorder = (
             Relay(sampler, sampling, job.seed, markers)
-            if isinstance(sampler, Upstream)
+            if isinstance(sampler, ApiClient)
             else Recorder(runner.renderer, sampler, sampling, job.seed, markers)
         )
 

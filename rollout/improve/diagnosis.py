@@ -14,7 +14,7 @@ from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.rendering.parser import has_broken_call
 from whiffletree.rollout.artifacts import Artifact
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.improve.workshop import Workshop
+from whiffletree.rollout.improve.unit_store import UnitStore
 from whiffletree.rollout.verifiers.documents import to_text
 
 _SHOWN_CHARACTERS, _SHOWN_MESSAGES = 1500, 40
@@ -58,14 +58,14 @@ class Diagnosis(msgspec.Struct, frozen=True):
     """By citation: the findings' in turn, and then those that passed."""
 
 
-def diagnose(shop: Workshop) -> Diagnosis:
+def diagnose(store: UnitStore) -> Diagnosis:
     """Of the working harness's latest attempt."""
-    incumbent = shop.incumbent().digest
-    attempts = [each for each in shop.ledger.attempts if each.incumbent == incumbent]
+    incumbent = store.incumbent().digest
+    attempts = [each for each in store.ledger.attempts if each.incumbent == incumbent]
     if not attempts:
-        raise InputError(f"{shop.unit.path}: its harness has made no attempt; run --step=attempt")
+        raise InputError(f"{store.unit.path}: its harness has made no attempt; run --step=attempt")
     run, shard = attempts[-1].run, attempts[-1].shard
-    episodes = {f"{shard}:{at}": each for at, each in enumerate(shop.episodes(run, shard))}
+    episodes = {f"{shard}:{at}": each for at, each in enumerate(store.episodes(run, shard))}
     cited = collections.defaultdict[str, list[str]](list)
     for cite, episode in episodes.items():
         for kind in set(_symptoms(episode)) if (episode.reward or 0) < 1 else ():
@@ -81,14 +81,14 @@ def diagnose(shop: Workshop) -> Diagnosis:
     order = sorted(episodes, key=lambda cite: turn.get(cite, len(episodes)))
     reward = statistics.fmean(e.reward for e in episodes.values() if e.reward is not None)
     accounts = {cite: _account(episodes[cite]) for cite in order}
-    return Diagnosis(str(shop.run(run).path), reward, findings, accounts)
+    return Diagnosis(str(store.run(run).path), reward, findings, accounts)
 
 
-def check_cites(shop: Workshop, cites: Sequence[str]) -> None:
-    runs = {each.shard: each.run for each in shop.ledger.attempts}
+def check_cites(store: UnitStore, cites: Sequence[str]) -> None:
+    runs = {each.shard: each.run for each in store.ledger.attempts}
     for cite in cites:
         shard, _, at = cite.rpartition(":")
-        if shard not in runs or at not in map(str, range(len(shop.episodes(runs[shard], shard)))):
+        if shard not in runs or at not in map(str, range(len(store.episodes(runs[shard], shard)))):
             raise InputError(f"--cites: {cite!r} is no episode of an attempt; see --step=diagnose")
 
 

@@ -23,7 +23,7 @@ type Pair = tuple[Episode, Episode]
 """The incumbent's and the candidate's, on one task with one seed."""
 
 
-class Rules(msgspec.Struct, frozen=True, kw_only=True):
+class GateConfig(msgspec.Struct, frozen=True, kw_only=True):
     target: Annotated[
         Literal["reward", "tokens", "tool_calls"],
         Meta(description="More reward, or less of a cost at equal reward."),
@@ -42,7 +42,7 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(ge=0, description="The most mean reward that one such case may lose.")
     ] = 0.25
 
-    def flags_unlike(self, other: "Rules") -> str:
+    def flags_unlike(self, other: "GateConfig") -> str:
         own = msgspec.structs.asdict(self).items()
         return " ".join(f"--{name}={value}" for name, value in own if value != getattr(other, name))
 
@@ -55,7 +55,7 @@ class Gain(msgspec.Struct, frozen=True):
     high: float = 1.0
 
 
-class Comparison(msgspec.Struct, frozen=True):
+class PairedTest(msgspec.Struct, frozen=True):
     gain: Gain
     """In the target: reward, or the share of a task's cost that is saved."""
     reward_gain: Gain
@@ -71,7 +71,7 @@ def alpha_of(trial: int) -> float:
     return ERROR_RATE / (trial * (trial + 1))
 
 
-def compare(pairs: Sequence[Pair], rules: Rules) -> Comparison:
+def compare(pairs: Sequence[Pair], rules: GateConfig) -> PairedTest:
     """A pair with a failure is left out of the intervals. But a candidate can cause its own
     failures, as by overflowing the context on hard tasks, so the test counts those as lost."""
     whole = [(old, new) for old, new in pairs if old.failure is None and new.failure is None]
@@ -91,14 +91,14 @@ def compare(pairs: Sequence[Pair], rules: Rules) -> Comparison:
         cheaper = sum(savings) > 0 and sum(cost(old) - cost(new) for old, new in whole) > 0
         promising = cheaper and min(map(statistics.fmean, (rewards, unclipped))) > -rules.margin
     tasks = len({old.task for old, _ in whole})
-    return Comparison(gain, reward_gain, tasks, len(pairs) - len(whole), p, promising)
+    return PairedTest(gain, reward_gain, tasks, len(pairs) - len(whole), p, promising)
 
 
-def passes(comparison: Comparison, trial: int) -> bool:
+def passes(comparison: PairedTest, trial: int) -> bool:
     return comparison.promising and comparison.gain.low > 0 and comparison.p <= alpha_of(trial)
 
 
-def regressions(pairs: Sequence[Pair], rules: Rules) -> list[str]:
+def regressions(pairs: Sequence[Pair], rules: GateConfig) -> list[str]:
     """The cases on which the candidate lost more than is tolerated, or that could not be run."""
     cases = collections.defaultdict[str, list[Pair]](list)
     for old, new in pairs:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from whiffletree.rollout.improve.gate import Comparison, Rules
+from whiffletree.rollout.improve.gate import GateConfig, PairedTest
 
 type _Name = Annotated[str, Meta(pattern=r"^[a-z0-9-]+\Z")]
 """It becomes part of a path, and the ledger may be a stranger's."""
@@ -26,11 +26,11 @@ class Evidence(Struct, frozen=True):
     binding: Binding
     run: _Name
     shards: list[_Name]
-    comparison: Comparison
+    comparison: PairedTest
     objection: str = ""
     """Why the candidate did not get past this stage."""
     trial: int | None = None
-    rules: Rules = Rules()
+    rules: GateConfig = GateConfig()
 
 
 class Candidate(Struct):
@@ -47,7 +47,7 @@ class Trial(Struct, frozen=True):
     """Written down before its first episode, so that stopping it is no way to draw again."""
 
     binding: Binding
-    rules: Rules
+    rules: GateConfig
     seed: int
     held_out: list[int]
     """The places of its tasks."""

@@ -7,62 +7,62 @@ from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.improve.diagnosis import Diagnosis, diagnose
 from whiffletree.rollout.improve.ledger import Candidate, Round
 from whiffletree.rollout.improve.proposers import Proposal
-from whiffletree.rollout.improve.trials import Lab
+from whiffletree.rollout.improve.trials import TrialRunner
 
 log = logging.getLogger(__name__)
 
 type Propose = Callable[[Diagnosis], Sequence[Proposal]]
 
 
-def improve(lab: Lab, proposer: str, propose: Propose, rounds: int) -> None:
+def improve(runner: TrialRunner, proposer: str, propose: Propose, rounds: int) -> None:
     """Goes on until the unit has had so many rounds in all, or nothing more is proposed."""
-    shop, held = lab.shop, lab.shop.ledger.rounds
+    store, held = runner.store, runner.store.ledger.rounds
     while sum(each.done for each in held) < rounds:
         if not held or held[-1].done:
-            lab.fresh_tasks()  # a round that cannot end should not begin
-            lab.attempt()
-            found = diagnose(shop)
-            log.info("Version %d: reward %.2f", shop.ledger.version, found.reward_mean)
+            runner.fresh_tasks()  # a round that cannot end should not begin
+            runner.attempt()
+            found = diagnose(store)
+            log.info("Version %d: reward %.2f", store.ledger.version, found.reward_mean)
             for finding in found.findings:
                 log.info("  %s", finding.text)
             if not (proposals := propose(found)):
                 return log.info("Nothing new is proposed")
-            added = [shop.add(p.material, proposer, p.diagnosis, p.cites) for p in proposals]
+            added = [store.add(p.material, proposer, p.diagnosis, p.cites) for p in proposals]
             held.append(Round([each.id for each in added]))
-            shop.save()
-        decide(lab, [each for each in shop.ledger.candidates if each.id in held[-1].candidates])
+            store.save()
+        decide(runner, [each for each in store.ledger.candidates if each.id in held[-1].candidates])
         held[-1].done = True
-        shop.save()
+        store.save()
 
 
-def decide(lab: Lab, candidates: Sequence[Candidate]) -> None:
+def decide(runner: TrialRunner, candidates: Sequence[Candidate]) -> None:
     """The best on the seen tasks goes to the gate. If it wins, the rest must now beat it."""
-    while ranked := _screened(lab, candidates):
-        evidence = lab.try_out(best := ranked[0])
+    while ranked := _screened(runner, candidates):
+        evidence = runner.try_out(best := ranked[0])
         if not evidence.objection:
-            lab.shop.promote(best, lab.rules)
+            runner.store.promote(best, runner.rules)
             log.info("Candidate %d is promoted: %s", best.id, best.diagnosis)
             continue
         _reject(best, evidence.objection)
         for other in ranked[1:] if evidence.trial else ():  # they would only use up tasks
             _reject(other, f"it was behind candidate {best.id}, which the gate rejected")
-    lab.shop.save()
+    runner.store.save()
 
 
-def _screened(lab: Lab, candidates: Sequence[Candidate]) -> list[Candidate]:
+def _screened(runner: TrialRunner, candidates: Sequence[Candidate]) -> list[Candidate]:
     """Those of the open ones that show promise, the best first. The others are rejected."""
     ranks = {}
     for candidate in [each for each in candidates if each.decision == "open"]:
         try:
-            lab.harness(material := lab.shop.material(candidate), candidate)
+            runner.harness(material := runner.store.material(candidate), candidate)
         except InputError as error:
             if candidate.proposer == "hand":  # its author can mend it
                 raise
             _reject(candidate, str(error))
             continue
-        if material == lab.shop.incumbent():
+        if material == runner.store.incumbent():
             _reject(candidate, "it is the same as the working harness")
-        elif (evidence := lab.standing(candidate) or lab.screen(candidate)).objection:
+        elif (evidence := runner.standing(candidate) or runner.screen(candidate)).objection:
             _reject(candidate, evidence.objection)
         else:
             ranks[candidate.id] = not evidence.trial, -evidence.comparison.gain.mean

@@ -16,7 +16,7 @@ from whiffletree.harness_space.units.unit import NOTES
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.improve.diagnosis import Diagnosis
 from whiffletree.rollout.improve.ledger import Candidate
-from whiffletree.rollout.improve.trials import Lab
+from whiffletree.rollout.improve.trials import TrialRunner
 from whiffletree.rollout.verifiers.documents import to_text
 from whiffletree.rollout.verifiers.judge import Derailed, JudgeConfig, ask_for_json
 
@@ -57,18 +57,18 @@ class _Reply(msgspec.Struct):
     candidates: list[_Edit]
 
 
-def search(lab: Lab, found: Diagnosis) -> list[Proposal]:
+def search(runner: TrialRunner, found: Diagnosis) -> list[Proposal]:
     """All that is one change away: another level of a component, or a piece of material dropped.
 
     What the findings blame comes first, then the material, and the components take turns.
     """
-    incumbent, space, rng = lab.shop.incumbent(), lab.bench.space, random.Random(lab.seed)
+    incumbent, space, rng = runner.store.incumbent(), runner.setup.space, random.Random(runner.seed)
     moves = {"material": list(_without_each_piece(incumbent))}
     if incumbent.base.isdecimal():
         moves |= {name: list(_other_levels(incumbent, space, name)) for name in space.components}
     blamed = {suspect: each for each in reversed(found.findings) for suspect in each.suspects}
     suspects = [suspect for each in found.findings for suspect in each.suspects]
-    tried, queues = lab.tried(), []
+    tried, queues = runner.tried(), []
     for name in dict.fromkeys([*suspects, "material", *rng.sample(list(moves), len(moves))]):
         why, cites = (blamed[name].text, blamed[name].cites) if name in blamed else ("", [])
         queue = [
@@ -81,10 +81,10 @@ def search(lab: Lab, found: Diagnosis) -> list[Proposal]:
 
 
 async def ask_model(
-    lab: Lab, found: Diagnosis, judging: JudgeConfig, wanted: int
+    runner: TrialRunner, found: Diagnosis, judging: JudgeConfig, wanted: int
 ) -> list[Proposal]:
-    shop, space, target = lab.shop, lab.bench.space, lab.rules.target
-    incumbent = shop.incumbent()
+    store, space, target = runner.store, runner.setup.space, runner.rules.target
+    incumbent = store.incumbent()
     room = judging.judge_characters
     shown: dict[str, Any] = {}
     for cite, account in found.episodes.items():
@@ -94,8 +94,8 @@ async def ask_model(
     question: dict[str, Any] = {
         "target": "more reward" if target == "reward" else f"fewer {target} at equal reward",
         "wanted": wanted,
-        "purpose": shop.unit.manifest.description,
-        "notes": shop.unit.text(NOTES),
+        "purpose": store.unit.manifest.description,
+        "notes": store.unit.text(NOTES),
         "base": incumbent.base,
         "components": {
             name: [type(level).__name__ for level in levels]
@@ -104,7 +104,7 @@ async def ask_model(
         "files": {name: to_text(data)[:4000] for name, data in incumbent.files.items()},
         "findings": found.findings,
         "episodes": shown,
-        "earlier": [(e.diagnosis, e.decision, _told(e)) for e in shop.ledger.candidates[-20:]],
+        "earlier": [(e.diagnosis, e.decision, _told(e)) for e in store.ledger.candidates[-20:]],
     }
     control = question | {"wanted": 0, "findings": [], "episodes": {}}
     read = functools.partial(_read_reply, incumbent, found, space)
@@ -112,7 +112,7 @@ async def ask_model(
         proposals = await ask_for_json(judging, _BRIEF, question, read, control)
     except Derailed as error:
         raise InfrastructureError(f"proposer {judging.judge_model}: {error}") from None
-    tried = lab.tried()
+    tried = runner.tried()
     return list(
         {p.material.digest: p for p in proposals if p.material.digest not in tried}.values()
     )

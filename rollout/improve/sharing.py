@@ -13,7 +13,7 @@ from whiffletree.harness_space.units.reading import files_in
 from whiffletree.harness_space.units.unit import NOTES, Unit
 from whiffletree.proxy.errors import InputError, describe
 from whiffletree.rollout.filesystem import whole_folder, write_whole
-from whiffletree.rollout.improve.workshop import Workshop, is_new
+from whiffletree.rollout.improve.unit_store import UnitStore, is_new
 from whiffletree.rollout.tasks.entries import refuse_bad_paths
 
 MAX_ENTRIES, MAX_BYTES = 100_000, 2**32
@@ -59,7 +59,7 @@ def unpack(source: Path, path: Path) -> None:
                     with archive.open(entry) as read, (folder / entry.filename).open("xb") as file:
                         shutil.copyfileobj(read, file)
                 try:
-                    Workshop.read(folder).incumbent()
+                    UnitStore.read(folder).incumbent()
                 except InputError as error:
                     raise InputError(str(error).replace(str(folder), str(source))) from None
     except (InputError, OSError):

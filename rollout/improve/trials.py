@@ -19,8 +19,8 @@ from whiffletree.rollout.eval.batch_metrics import commonest_failure, require_sc
 from whiffletree.rollout.execution.runner import Job, refuse_unrunnable
 from whiffletree.rollout.improve.digests import contents, digest, digests_at, marks
 from whiffletree.rollout.improve.gate import (
+    GateConfig,
     Pair,
-    Rules,
     alpha_of,
     compare,
     p_value,
@@ -28,7 +28,7 @@ from whiffletree.rollout.improve.gate import (
     regressions,
 )
 from whiffletree.rollout.improve.ledger import Attempt, Binding, Candidate, Evidence, Trial
-from whiffletree.rollout.improve.workshop import Workshop, run_name, trial_shard
+from whiffletree.rollout.improve.unit_store import UnitStore, run_name, trial_shard
 from whiffletree.rollout.sandboxes import SandboxKind
 from whiffletree.rollout.shards import is_complete, write_shard
 from whiffletree.rollout.task import Task, TaskSet
@@ -42,7 +42,7 @@ class Wait(Protocol):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Bench:
+class TrialSetup:
     """What episodes are run with."""
 
     sample: Callable[[str, Sequence[Job]], Sequence[Episode]]
@@ -58,31 +58,31 @@ class Bench:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lab:
+class TrialRunner:
     """A unit on a bench. A proposer is shown training tasks, and the gate takes none of those."""
 
-    shop: Workshop
-    bench: Bench
-    rules: Rules
+    store: UnitStore
+    setup: TrialSetup
+    rules: GateConfig
     seen_tasks: int
     seed: int
 
     @property
     def run(self) -> str:
-        return run_name(self.bench.model_digest, self.bench.settings_digest)
+        return run_name(self.setup.model_digest, self.setup.settings_digest)
 
     def attempt(self) -> Attempt:
         """The working harness on some training tasks."""
-        incumbent, ledger = self.shop.incumbent(), self.shop.ledger
+        incumbent, ledger = self.store.incumbent(), self.store.ledger
         shard, _ = self._seen("attempt", incumbent, None, self._seen_tasks(incumbent), 1)
         attempt = Attempt(incumbent.digest, self.run, shard)
         ledger.attempts = [*(each for each in ledger.attempts if each != attempt), attempt]
-        self.shop.save()
+        self.store.save()
         return attempt
 
     def screen(self, candidate: Candidate) -> Evidence:
         """On the attempt's own tasks and seeds, which costs the gate nothing."""
-        material, incumbent = self.shop.material(candidate), self.shop.incumbent()
+        material, incumbent = self.store.material(candidate), self.store.incumbent()
         tasks = self._seen_tasks(incumbent)
         evidence, pairs = self._beside("screen", candidate, material, incumbent, tasks, 1)
         if not evidence.comparison.promising:
@@ -93,27 +93,27 @@ class Lab:
 
     def try_out(self, candidate: Candidate) -> Evidence:
         """The regression cases and, if it keeps them, the gate. It decides nothing."""
-        material, incumbent = self.shop.material(candidate), self.shop.incumbent()
+        material, incumbent = self.store.material(candidate), self.store.incumbent()
         if material == incumbent:
-            folder = self.shop.unit.candidate_folder(candidate.id)
+            folder = self.store.unit.candidate_folder(candidate.id)
             raise InputError(f"{folder}: is the same as the working harness; edit it first")
         evidence = self._regression(candidate, material, incumbent)
         candidate.evidence = evidence or self._gate(candidate, material, incumbent)
-        self.shop.save()
+        self.store.save()
         return candidate.evidence
 
     def standing(self, candidate: Candidate) -> Evidence | None:
         """Its evidence from the gate, if nothing has changed since."""
-        binding = self._binding(self.shop.material(candidate), self.shop.incumbent())
+        binding = self._binding(self.store.material(candidate), self.store.incumbent())
         found = candidate.evidence
         return found if found and found.trial and found.trial == self._trial_of(binding) else None
 
     def tried(self) -> set[str]:
         """The incumbent, those before it, and what was run against it, for the same question."""
-        now = self._binding(incumbent := self.shop.incumbent(), incumbent)
+        now = self._binding(incumbent := self.store.incumbent(), incumbent)
         bindings = [
             found.binding
-            for each in self.shop.ledger.candidates
+            for each in self.store.ledger.candidates
             if (found := each.evidence)
             and found.rules.target == self.rules.target
             and replace(found.binding, candidate=now.candidate, incumbent=now.incumbent) == now
@@ -123,14 +123,14 @@ class Lab:
 
     def fresh_tasks(self) -> list[int]:
         """For the next trial. An interval tells of its tasks, so none is ever used again."""
-        wanted, held_out = self.rules.gate_tasks, self.bench.tasks.held_out
-        number = len(self.shop.ledger.trials) + 1
+        wanted, held_out = self.rules.gate_tasks, self.setup.tasks.held_out
+        number = len(self.store.ledger.trials) + 1
         nulls = [0.0] if self.rules.target == "reward" else [0.0, -self.rules.margin]
         if max(p_value([0.0 if null else 1.0] * wanted, null) for null in nulls) > alpha_of(number):
             raise InputError(f"--gate_tasks={wanted}: too few for trial {number} ever to pass")
         seen = {
-            *self.shop.ledger.seen,
-            *(mark for case in self.bench.cases for mark in marks(case)),
+            *self.store.ledger.seen,
+            *(mark for case in self.setup.cases for mark in marks(case)),
         }
 
         def unseen() -> Iterator[int]:
@@ -147,38 +147,38 @@ class Lab:
         return places
 
     def harness(self, material: Material, candidate: Candidate | None) -> Harness:
-        label = f"candidate-{candidate.id}" if candidate else self.shop.ledger.version
-        harness = harness_of(material, f"{self.shop.unit.manifest.name}@{label}", self.bench.space)
-        refuse_unrunnable([], [harness], self.bench.sandbox)
+        label = f"candidate-{candidate.id}" if candidate else self.store.ledger.version
+        harness = harness_of(material, f"{self.store.unit.manifest.name}@{label}", self.setup.space)
+        refuse_unrunnable([], [harness], self.setup.sandbox)
         return harness
 
     def _regression(
         self, candidate: Candidate, material: Material, incumbent: Material
     ) -> Evidence | None:
         """Evidence against the candidate, if the cases give any."""
-        if not self.bench.cases:
+        if not self.setup.cases:
             return None
-        cases = self.bench.cases, self.rules.regression_repeats
+        cases = self.setup.cases, self.rules.regression_repeats
         evidence, pairs = self._beside("regression", candidate, material, incumbent, *cases)
         lost = regressions(pairs, self.rules)
         objection = _with_failures(f"it regressed on {', '.join(lost)}", pairs)
         return replace(evidence, objection=objection) if lost else None
 
     def _gate(self, candidate: Candidate, material: Material, incumbent: Material) -> Evidence:
-        binding, trials = self._binding(material, incumbent), self.shop.ledger.trials
+        binding, trials = self._binding(material, incumbent), self.store.ledger.trials
         harnesses = self.harness(incumbent, None), self.harness(material, candidate)
         if not (number := self._trial_of(binding)):
             if not (known := candidate.evidence) or known.objection or known.binding != binding:
                 self._check_it_runs(candidate, harnesses[1])
             places, number = self.fresh_tasks(), len(trials) + 1
-            found_there = digests_at(places, self.bench.tasks.held_out)
+            found_there = digests_at(places, self.setup.tasks.held_out)
             trials.append(Trial(binding, self.rules, self.seed, places, *found_there))
-            self._note([self.bench.tasks.held_out[at] for at in places])
+            self._note([self.setup.tasks.held_out[at] for at in places])
         trial = trials[number - 1]
-        if not is_complete(path := self.shop.run(self.run).shard(name := trial_shard(number))):
+        if not is_complete(path := self.store.run(self.run).shard(name := trial_shard(number))):
             jobs = [
                 Job(
-                    self.bench.tasks.held_out[at],
+                    self.setup.tasks.held_out[at],
                     harness,
                     derive_seed(trial.seed, "gate", at, repeat),
                 )
@@ -186,10 +186,10 @@ class Lab:
                 for repeat in range(trial.rules.gate_repeats)
                 for harness in harnesses
             ]
-            episodes = self.bench.sample(name, jobs)
+            episodes = self.setup.sample(name, jobs)
             require_scored(episodes[::2], _FAILED_SHARE)  # an outage is no verdict
             write_shard(path, episodes)
-        found, objection = compare(pairs := self.shop.trial_pairs(number), trial.rules), ""
+        found, objection = compare(pairs := self.store.trial_pairs(number), trial.rules), ""
         if not passes(found, number):
             objection = "it did no better on unseen tasks"
             if found.promising:
@@ -199,21 +199,21 @@ class Lab:
 
     def _check_it_runs(self, candidate: Candidate, harness: Harness) -> None:
         """On a few training tasks, so that a slip in a script does not cost a trial."""
-        self._note(tasks := self.bench.tasks.train[:_CHECKED_TASKS])
+        self._note(tasks := self.setup.tasks.train[:_CHECKED_TASKS])
         seeded = [(task, derive_seed(task.id, 0)) for task in tasks]
-        episodes = self.bench.sample("check", [Job(task, harness, seed) for task, seed in seeded])
+        episodes = self.setup.sample("check", [Job(task, harness, seed) for task, seed in seeded])
         if episodes and all(each.failure for each in episodes):
             self._rule_out_an_outage(seeded, len(episodes))
             raise InputError(
-                f"{self.shop.unit.candidate_folder(candidate.id)}: does not run, so no trial is "
+                f"{self.store.unit.candidate_folder(candidate.id)}: does not run, so no trial is "
                 f"spent; {commonest_failure(episodes)}"
             )
 
     def _trial_of(self, binding: Binding) -> int | None:
         """The same question gets the same trial, under whatever name or seed it is asked again."""
-        for number, trial in enumerate(self.shop.ledger.trials, 1):
+        for number, trial in enumerate(self.store.ledger.trials, 1):
             if (trial.binding, trial.rules) == (binding, self.rules):
-                ids, content = digests_at(trial.held_out, self.bench.tasks.held_out)
+                ids, content = digests_at(trial.held_out, self.setup.tasks.held_out)
                 if trial.marks == ids and trial.contents in ("", content):
                     return number
         return None
@@ -244,16 +244,16 @@ class Lab:
     ) -> tuple[str, Sequence[Episode]]:
         # No --seed here, so that a regression cannot be run again until it is lucky.
         seeded = [(task, derive_seed(task.id, n)) for task in tasks for n in range(repeats)]
-        about = digest(material.digest, self.bench.tasks_digest, [seed for _, seed in seeded])
-        name, run, now = f"{stage}-{about[:10]}", self.shop.run(self.run), contents(tasks)
+        about = digest(material.digest, self.setup.tasks_digest, [seed for _, seed in seeded])
+        name, run, now = f"{stage}-{about[:10]}", self.store.run(self.run), contents(tasks)
         if is_complete(run.shard(name)):  # of tasks made on demand, `about` covers only a sample
-            stored = [each.task_digest for each in self.shop.episodes(self.run, name)[::repeats]]
+            stored = [each.task_digest for each in self.store.episodes(self.run, name)[::repeats]]
             if any(stored) and stored != now:
                 name = f"{stage}-{digest(about, now)[:10]}"
         if not is_complete(path := run.shard(name)):
             self._note(tasks)
             harness = self.harness(material, candidate)
-            episodes = self.bench.sample(name, [Job(task, harness, seed) for task, seed in seeded])
+            episodes = self.setup.sample(name, [Job(task, harness, seed) for task, seed in seeded])
             if not candidate:
                 require_scored(episodes, _FAILED_SHARE)
                 # Once stored, a case that the incumbent never ran would reject every candidate.
@@ -263,30 +263,30 @@ class Lab:
             elif failed := [at for at, each in enumerate(episodes) if each.failure]:
                 self._rule_out_an_outage([seeded[at] for at in failed], len(episodes))
             write_shard(path, episodes)
-        return name, self.shop.episodes(self.run, name)
+        return name, self.store.episodes(self.run, name)
 
     def _rule_out_an_outage(self, failed: Sequence[tuple[Task, int]], total: int) -> None:
         """If the incumbent still runs, the failures are the candidate's own."""
         if len(failed) > _FAILED_SHARE * total:
-            harness = self.harness(self.shop.incumbent(), None)
+            harness = self.harness(self.store.incumbent(), None)
             require_scored(
-                self.bench.sample("control", [Job(t, harness, s) for t, s in failed[:4]])
+                self.setup.sample("control", [Job(t, harness, s) for t, s in failed[:4]])
             )
 
     def _seen_tasks(self, incumbent: Material) -> list[Task]:
         """Others for each incumbent, whose score on those that chose it is too high."""
-        if not (train := self.bench.tasks.train):
-            raise InputError(f"{self.shop.tasks_spec()}: every task is held out, so none is seen")
+        if not (train := self.setup.tasks.train):
+            raise InputError(f"{self.store.tasks_spec()}: every task is held out, so none is seen")
         rng = random.Random(derive_seed(self.seed, incumbent.digest))
         return [train[at] for at in rng.sample(range(len(train)), min(self.seen_tasks, len(train)))]
 
     def _note(self, tasks: Sequence[Task]) -> None:
-        ledger = self.shop.ledger
+        ledger = self.store.ledger
         ledger.seen = sorted({*ledger.seen, *(mark for task in tasks for mark in marks(task))})
-        self.shop.save()
+        self.store.save()
 
     def _binding(self, material: Material, incumbent: Material) -> Binding:
-        conditions = self.bench.tasks_digest, self.bench.model_digest, self.bench.settings_digest
+        conditions = self.setup.tasks_digest, self.setup.model_digest, self.setup.settings_digest
         return Binding(material.digest, incumbent.digest, *conditions)
 
 

@@ -16,9 +16,9 @@ from whiffletree.rollout.sandboxes import boundary, docker_limits
 from whiffletree.rollout.sandboxes.container import Container
 from whiffletree.rollout.sandboxes.docker_container import (
     GREETING,
-    Entry,
+    ExecResult,
     Handle,
-    Reply,
+    Upload,
     remove_on_termination,
 )
 from whiffletree.rollout.sandboxes.docker_engine import (
@@ -112,11 +112,11 @@ class DockerSandbox:
             await self._use_file(_WRITE, path, stdin=data)
             return
         async with self._staging:
-            await self.upload("/", [Entry(_STAGED, data, 0o644)])
+            await self.upload("/", [Upload(_STAGED, data, 0o644)])
             try:
                 await self._use_file(_WRITE, path, source=f"/{_STAGED}")
             finally:
-                await self.upload("/", [Entry(_STAGED, b"", 0o644)])
+                await self.upload("/", [Upload(_STAGED, b"", 0o644)])
 
     async def end_processes(self) -> None:
         """Stops the container from outside, and puts back the programs that were kept. The next
@@ -152,7 +152,7 @@ class DockerSandbox:
                 self._wrecked = "its files have passed the limit on their total size"
                 await self._stop()
 
-    async def upload(self, folder: str, entries: Iterable[Entry]) -> None:
+    async def upload(self, folder: str, entries: Iterable[Upload]) -> None:
         """Through the engine, as root."""
         await self._transfer(folder, lambda: self._handle.upload(folder, entries))
 
@@ -214,7 +214,7 @@ class DockerSandbox:
         kept: int,
         stdin: bytes = b"",
         environment: Mapping[str, str] = {},
-    ) -> tuple[Reply, str]:
+    ) -> tuple[ExecResult, str]:
         """The reply, and a note if it did not end by itself."""
         argv = [*self._shell, "-c", GREETING + script, "sh", *arguments]
         async with self._turn:
@@ -231,7 +231,9 @@ class DockerSandbox:
                     await self._stop()
                 raise _Unusable(_last_line(reply.stdout + reply.stderr) or "its shell is broken")
             except _Unusable as error:
-                return Reply(boundary.KILLED, b"", b""), f"the sandbox cannot run commands: {error}"
+                return ExecResult(
+                    boundary.KILLED, b"", b""
+                ), f"the sandbox cannot run commands: {error}"
 
     async def _execute(
         self,
@@ -240,14 +242,14 @@ class DockerSandbox:
         kept: int,
         stdin: bytes,
         environment: Mapping[str, str],
-    ) -> tuple[Reply, str]:
+    ) -> tuple[ExecResult, str]:
         loop, began, user = asyncio.get_running_loop(), asyncio.Event(), self.user
 
         def on_begin() -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(began.set)
 
-        def execute() -> Reply:
+        def execute() -> ExecResult:
             try:
                 return self._handle.execute(argv, user, environment, stdin, kept, on_begin)
             finally:
@@ -265,7 +267,7 @@ class DockerSandbox:
             with suppress(TimeoutError):
                 reply = await asyncio.wait_for(asyncio.wrap_future(running), _FILE_SECONDS)
                 stdout, stderr = reply.stdout, reply.stderr
-            return Reply(boundary.TIMED_OUT, stdout, stderr), boundary.timeout_note(seconds)
+            return ExecResult(boundary.TIMED_OUT, stdout, stderr), boundary.timeout_note(seconds)
         except asyncio.CancelledError:
             with suppress(InfrastructureError):
                 await self._stop()
@@ -330,10 +332,10 @@ def _add_agent(workspace: str, home: str) -> str:
         echo agent:x:{_AGENT}: >> /etc/group"""
 
 
-def _entries(files: Mapping[str, bytes], owner: int) -> Iterable[Entry]:
+def _entries(files: Mapping[str, bytes], owner: int) -> Iterable[Upload]:
     folders = {folder for path in files for folder in _down_to(PurePosixPath(path).parent)}
-    yield from (Entry(folder, owner=owner) for folder in sorted(folders))
-    yield from (Entry(path, data, 0o644, owner) for path, data in files.items())
+    yield from (Upload(folder, owner=owner) for folder in sorted(folders))
+    yield from (Upload(path, data, 0o644, owner) for path, data in files.items())
 
 
 @asynccontextmanager

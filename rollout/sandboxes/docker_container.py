@@ -40,7 +40,7 @@ _ADDED = 1
 _live: set["Handle"] = set()
 
 
-class Entry(msgspec.Struct, frozen=True):
+class Upload(msgspec.Struct, frozen=True):
     """A file to upload or, with no data, a folder."""
 
     path: str
@@ -49,7 +49,7 @@ class Entry(msgspec.Struct, frozen=True):
     owner: int = 0
 
 
-class Reply(msgspec.Struct, frozen=True):
+class ExecResult(msgspec.Struct, frozen=True):
     exit_code: int
     stdout: bytes
     stderr: bytes
@@ -114,7 +114,7 @@ class Handle:
         stdin: bytes,
         kept: int,
         on_begin: Callable[[], object],
-    ) -> Reply:
+    ) -> ExecResult:
         """Runs a script that starts with `GREETING`, until it or the container ends."""
         stdout, stderr, began = bytearray(), bytearray(), False
         with self._engine.client() as api:
@@ -124,7 +124,7 @@ class Handle:
                 )["Id"]
                 stream: Any = api.exec_start(process, socket=True)
             except docker.errors.APIError as error:
-                return Reply(KILLED, b"", explain(error).encode(), began=False)
+                return ExecResult(KILLED, b"", explain(error).encode(), began=False)
             connection = getattr(stream, "_sock", stream)
             with closing(connection), closing(stream._response), suppress(OSError, SocketError):
                 with suppress(OSError):  # It may end without reading.
@@ -141,11 +141,11 @@ class Handle:
                 while (state := api.exec_inspect(process))["Running"] and began:
                     time.sleep(0.05)
                 exit_code = state["ExitCode"]
-        return Reply(
+        return ExecResult(
             KILLED if exit_code is None else exit_code, bytes(stdout), bytes(stderr), began
         )
 
-    def upload(self, folder: str, entries: Iterable[Entry]) -> None:
+    def upload(self, folder: str, entries: Iterable[Upload]) -> None:
         """In order. Each entry replaces what is at its path, unless both are folders."""
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as archive:

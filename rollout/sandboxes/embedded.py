@@ -21,9 +21,17 @@ import msgspec
 
 from whiffletree.harness_space.sandbox import FileError, Limits, Outcome, Sandbox
 from whiffletree.proxy.errors import InfrastructureError
-from whiffletree.rollout.artifacts import Listed, Visit
+from whiffletree.rollout.artifacts import ListedFile, Visit
 from whiffletree.rollout.sandboxes import boundary, interpreter, waiting
-from whiffletree.rollout.sandboxes.interpreter import Disk, Entry, Read, Reply, Request, Run, Write
+from whiffletree.rollout.sandboxes.interpreter import (
+    Disk,
+    Inode,
+    Read,
+    Request,
+    Response,
+    Run,
+    Write,
+)
 
 # More than the cores of a small machine, so that a few stuck commands do not hold up the rest.
 _MOST_WORKERS = max(8, min(32, os.cpu_count() or 1))
@@ -96,14 +104,14 @@ async def _ready_worker() -> _Worker:
     return worker
 
 
-async def _ask_worker(request: Request) -> Reply:
+async def _ask_worker(request: Request) -> Response:
     async with AsyncExitStack() as stack:
         with waiting.off_the_clock():
             await stack.enter_async_context(_worker_slots(asyncio.get_running_loop()))
             worker = await _ready_worker()
         try:
             await worker.send(msgspec.msgpack.encode(request))
-            reply = msgspec.msgpack.decode(await worker.receive(), type=Reply)
+            reply = msgspec.msgpack.decode(await worker.receive(), type=Response)
         except ConnectionError:
             if worker.stop() == -signal.SIGALRM and isinstance(request.operation, Run):
                 note = boundary.timeout_note(request.operation.seconds)
@@ -116,10 +124,10 @@ async def _ask_worker(request: Request) -> Reply:
         return reply
 
 
-_files_in_use = weakref.WeakValueDictionary[bytes, Entry]()
+_files_in_use = weakref.WeakValueDictionary[bytes, Inode]()
 
 
-def _shared_file(data: bytes) -> Entry:
+def _shared_file(data: bytes) -> Inode:
     """Sandboxes that are given the same bytes hold one copy between them."""
     return _files_in_use.setdefault(bytes(data), interpreter.new_file(bytes(data)))
 
@@ -164,10 +172,10 @@ class Embedded:
             inside = path.removeprefix(f"{self.workspace}/")
             if inside != path and entry.kind != "directory":
                 size, data = len(entry.data), entry.data
-                visit(Listed(inside, "file" if entry.kind == "file" else "link", size, data))
+                visit(ListedFile(inside, "file" if entry.kind == "file" else "link", size, data))
         return True
 
-    async def _ask(self, operation: Run | Read | Write) -> Reply:
+    async def _ask(self, operation: Run | Read | Write) -> Response:
         async with self._turn:
             reply = await _ask_worker(Request(operation, self._disk, self.workspace, self._limits))
             if reply.disk is not None:

@@ -32,14 +32,14 @@ _SYSTEM_FOLDERS = frozenset({"/bin", "/dev", "/proc", "/usr/bin"})
 _GRACE_SECONDS = 1.0
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True, weakref=True):
+class Inode(msgspec.Struct, frozen=True, array_like=True, weakref=True):
     kind: Literal["file", "directory", "symlink"]
     mode: int
     modified: int
     data: bytes
 
 
-type Disk = dict[str, Entry]
+type Disk = dict[str, Inode]
 """By absolute path, each folder before what it holds."""
 
 
@@ -53,7 +53,7 @@ class Read(msgspec.Struct, frozen=True, tag=True):
 
 
 class Write(msgspec.Struct, frozen=True, tag=True):
-    files: dict[str, Entry]
+    files: dict[str, Inode]
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -63,19 +63,19 @@ class Request(msgspec.Struct, frozen=True):
     limits: Limits
 
 
-class Reply(msgspec.Struct, frozen=True):
+class Response(msgspec.Struct, frozen=True):
     outcome: Outcome
     data: bytes = b""
-    disk: dict[str, Entry | None] | None = None
+    disk: dict[str, Inode | None] | None = None
     """None if the files stay as they were. So is each entry that the request already had."""
 
 
-def new_file(data: bytes) -> Entry:
-    return Entry("file", 0o644, _CLOCK, data)
+def new_file(data: bytes) -> Inode:
+    return Inode("file", 0o644, _CLOCK, data)
 
 
-def undone(exit_code: int, cause: str) -> Reply:
-    return Reply(Outcome(exit_code, stderr=f"[{cause}; no file was changed]\n"))
+def undone(exit_code: int, cause: str) -> Response:
+    return Response(Outcome(exit_code, stderr=f"[{cause}; no file was changed]\n"))
 
 
 def serve() -> None:
@@ -92,7 +92,7 @@ def serve() -> None:
         message = msgspec.msgpack.encode(_answer(request))
 
 
-def _answer(request: Request) -> Reply:
+def _answer(request: Request) -> Response:
     started = time.time()
     operation, limits = request.operation, request.limits
     shell = bashkit.Bash(
@@ -111,7 +111,7 @@ def _answer(request: Request) -> Reply:
     try:
         match operation:
             case Read(path):
-                return Reply(outcome, data=_read(files, path))
+                return Response(outcome, data=_read(files, path))
             case Write(contents):
                 for path, entry in contents.items():
                     files.mkdir(posixpath.dirname(path), recursive=True)
@@ -121,11 +121,11 @@ def _answer(request: Request) -> Reply:
         system = _system_paths()
         disk = {path: entry for path, entry in _walk(files, "/", started) if path not in system}
     except RuntimeError as error:
-        return Reply(Outcome(1, stderr=str(error).removeprefix("io error: ")))
+        return Response(Outcome(1, stderr=str(error).removeprefix("io error: ")))
     if sum(len(entry.data) for entry in disk.values()) > limits.disk_bytes:
         return undone(1, "No space left on device")
     known = request.disk | (operation.files if isinstance(operation, Write) else {})
-    return Reply(outcome, disk={p: None if known.get(p) == e else e for p, e in disk.items()})
+    return Response(outcome, disk={p: None if known.get(p) == e else e for p, e in disk.items()})
 
 
 def _read(files: bashkit.FileSystem, path: str) -> bytes:
@@ -200,7 +200,7 @@ def _set_times(shell: bashkit.Bash, disk: Disk) -> None:
         shell.execute_sync(f"touch -c -d @{modified} {shlex.join(paths)}")
 
 
-def _walk(files: bashkit.FileSystem, folder: str, started: float) -> Iterator[tuple[str, Entry]]:
+def _walk(files: bashkit.FileSystem, folder: str, started: float) -> Iterator[tuple[str, Inode]]:
     for child in sorted(files.read_dir(folder), key=lambda child: child["name"]):
         path, status = posixpath.join(folder, child["name"]), child["metadata"]
         if path in _SYSTEM_FOLDERS:
@@ -210,9 +210,9 @@ def _walk(files: bashkit.FileSystem, folder: str, started: float) -> Iterator[tu
         modified = _CLOCK if is_real_time else int(status["modified"])
         match status["file_type"]:
             case "directory":
-                yield path, Entry("directory", status["mode"], modified, b"")
+                yield path, Inode("directory", status["mode"], modified, b"")
                 yield from _walk(files, path, started)
             case "symlink":
-                yield path, Entry("symlink", 0, modified, files.read_link(path).encode())
+                yield path, Inode("symlink", 0, modified, files.read_link(path).encode())
             case "file":
-                yield path, Entry("file", status["mode"], modified, files.read_file(path))
+                yield path, Inode("file", status["mode"], modified, files.read_file(path))

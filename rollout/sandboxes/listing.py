@@ -3,7 +3,7 @@
 import os
 import tarfile
 
-from whiffletree.rollout.artifacts import Listed, Visit
+from whiffletree.rollout.artifacts import ListedFile, Visit
 
 _MOST_ENTRIES = 20_000
 
@@ -17,10 +17,10 @@ def visit_archive(archive: tarfile.TarFile, visit: Visit, most_bytes: int) -> bo
         path = os.fsencode(member.name.partition("/")[2]).decode(errors="backslashreplace")
         if member.isreg() and path and (file := archive.extractfile(member)):
             sizes[member.name] = member.size
-            visit(Listed(path, "file", member.size, file.read()))
+            visit(ListedFile(path, "file", member.size, file.read()))
         elif member.islnk():
-            visit(Listed(path, "file", sizes.get(member.linkname, 0), None))
+            visit(ListedFile(path, "file", sizes.get(member.linkname, 0), None))
         elif member.issym() and path:
             target = os.fsencode(member.linkname)
-            visit(Listed(path, "link", len(target), target))
+            visit(ListedFile(path, "link", len(target), target))
     return True

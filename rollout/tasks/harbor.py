@@ -12,7 +12,12 @@ from whiffletree.rollout.sandboxes import Container
 from whiffletree.rollout.task import Step, Task
 from whiffletree.rollout.tasks import harbor_config
 from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, read_text, refuse_oversize
-from whiffletree.rollout.tasks.harbor_config import Config, find_unsupported, read_config, resolved
+from whiffletree.rollout.tasks.harbor_config import (
+    HarborConfig,
+    find_unsupported,
+    read_config,
+    resolved,
+)
 from whiffletree.rollout.tasks.harbor_steps import HarborStep, clean_script, find_download
 from whiffletree.rollout.verifiers.grading import VERIFIER_SECONDS
 
@@ -54,7 +59,7 @@ def _list_folders(root: Path) -> list[Path]:
     return sorted({path.parent for path in found if not path.parent.name.startswith(".")})
 
 
-def _read_task(folder: Path, name: str, config: Config) -> Task:
+def _read_task(folder: Path, name: str, config: HarborConfig) -> Task:
     place, context = config.environment, folder / "environment"
     if not place.docker_image and not (context / "Dockerfile").is_file():
         raise InputError(f"{folder}: needs environment/Dockerfile, or docker_image in {_CONFIG}")
@@ -68,7 +73,7 @@ def _read_task(folder: Path, name: str, config: Config) -> Task:
         memory_bytes=place.size("memory"),
         disk_bytes=place.size("storage"),
     )
-    parts = config.steps or [harbor_config.Step("", config.agent, config.verifier)]
+    parts = config.steps or [harbor_config.StepTable("", config.agent, config.verifier)]
     steps = tuple(_read_step(folder, config, part, part is parts[0]) for part in parts)
     return Task(
         name,
@@ -84,7 +89,9 @@ def _read_task(folder: Path, name: str, config: Config) -> Task:
     )
 
 
-def _read_step(folder: Path, config: Config, step: harbor_config.Step, is_first: bool) -> Step:
+def _read_step(
+    folder: Path, config: HarborConfig, step: harbor_config.StepTable, is_first: bool
+) -> Step:
     own, context = folder / "steps" / step.name if step.name else folder, folder / "environment"
     tests = _uploads(folder, folder / "tests", own / "tests")
     if not any((each / "test.sh").is_file() for each in tests):

@@ -29,13 +29,13 @@ class Healthcheck(msgspec.Struct, frozen=True):
     retries: int = 3
 
 
-class Agent(msgspec.Struct, frozen=True):
+class AgentTable(msgspec.Struct, frozen=True):
     timeout_sec: _Positive | None = None
     user: str | int | None = None
     network_mode: _Network | None = None
 
 
-class Verifier(msgspec.Struct, frozen=True):
+class VerifierTable(msgspec.Struct, frozen=True):
     timeout_sec: _Positive = 600.0
     user: str | int | None = None
     network_mode: _Network | None = None
@@ -45,7 +45,7 @@ class Verifier(msgspec.Struct, frozen=True):
     collect: list[Any] = []
 
 
-class Environment(msgspec.Struct, frozen=True):
+class EnvironmentTable(msgspec.Struct, frozen=True):
     docker_image: str | None = None
     build_timeout_sec: _Positive = 600.0
     workdir: Annotated[str, Meta(pattern="^/")] | None = None
@@ -86,31 +86,31 @@ class Environment(msgspec.Struct, frozen=True):
         return int(mib * 2**20) if mib else None
 
 
-class Step(msgspec.Struct, frozen=True):
+class StepTable(msgspec.Struct, frozen=True):
     name: Annotated[str, Meta(pattern=r"^[^/\\\x00]*[^/\\\x00. ]$")]
-    agent: Agent = Agent()
-    verifier: Verifier = msgspec.field(default_factory=Verifier)
+    agent: AgentTable = AgentTable()
+    verifier: VerifierTable = msgspec.field(default_factory=VerifierTable)
     min_reward: float | dict[str, float] | None = None
     healthcheck: Healthcheck | None = None
 
 
-class Solution(msgspec.Struct, frozen=True):
+class SolutionTable(msgspec.Struct, frozen=True):
     env: dict[str, str] = {}
 
 
-class Package(msgspec.Struct, frozen=True):
+class TaskTable(msgspec.Struct, frozen=True):
     name: Annotated[str, Meta(min_length=1)]
 
 
-class Config(msgspec.Struct, frozen=True):
+class HarborConfig(msgspec.Struct, frozen=True):
     """Other keys are ignored, as Harbor ignores them."""
 
-    task: Package | None = None
-    agent: Agent = Agent()
-    verifier: Verifier = msgspec.field(default_factory=Verifier)
-    environment: Environment = msgspec.field(default_factory=Environment)
-    solution: Solution = msgspec.field(default_factory=Solution)
-    steps: list[Step] = []
+    task: TaskTable | None = None
+    agent: AgentTable = AgentTable()
+    verifier: VerifierTable = msgspec.field(default_factory=VerifierTable)
+    environment: EnvironmentTable = msgspec.field(default_factory=EnvironmentTable)
+    solution: SolutionTable = msgspec.field(default_factory=SolutionTable)
+    steps: list[StepTable] = []
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
 
     def __post_init__(self) -> None:
@@ -118,9 +118,9 @@ class Config(msgspec.Struct, frozen=True):
             raise ValueError("two steps have the same name")
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> HarborConfig:
     try:
-        return msgspec.convert(tomllib.loads(read_text(path)), Config, strict=False)
+        return msgspec.convert(tomllib.loads(read_text(path)), HarborConfig, strict=False)
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -133,10 +133,13 @@ def resolved(variables: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def find_unsupported(config: Config) -> Iterator[str]:
+def find_unsupported(config: HarborConfig) -> Iterator[str]:
     place = config.environment
     verifiers = [config.verifier, *(step.verifier for step in config.steps)]
-    phases: list[Agent | Verifier] = [config.agent, *(step.agent for step in config.steps)]
+    phases: list[AgentTable | VerifierTable] = [
+        config.agent,
+        *(step.agent for step in config.steps),
+    ]
     modes = {phase.network_mode for phase in phases + verifiers} | {place.network_mode}
     usual = "no-network" if place.network is False else "public"
     separate = any(each.environment_mode == "separate" for each in verifiers)

@@ -16,7 +16,7 @@ import msgspec
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.sandboxes.docker import DockerSandbox
-from whiffletree.rollout.sandboxes.docker_container import Entry
+from whiffletree.rollout.sandboxes.docker_container import Upload
 from whiffletree.rollout.task import Verdict
 from whiffletree.rollout.tasks.harbor_config import Healthcheck
 from whiffletree.rollout.verifiers.commands import find_cause
@@ -58,7 +58,7 @@ class HarborStep(msgspec.Struct, frozen=True, kw_only=True):
 
     async def prepare(self, sandbox: Sandbox) -> None:
         assert isinstance(sandbox, DockerSandbox)
-        entries = [*_emptied("logs/agent"), Entry("logs/artifacts", mode=0o777)]
+        entries = [*_emptied("logs/agent"), Upload("logs/artifacts", mode=0o777)]
         await sandbox.upload("/", [*_fresh_logs(), *entries, *_fresh_tests(not self.is_first)])
         if self.is_first and await sandbox.download("/tests", 0) is not None:
             sandbox.image_folders.add("/tests")
@@ -110,16 +110,16 @@ class HarborStep(msgspec.Struct, frozen=True, kw_only=True):
         return all(rewards.get(key, -math.inf) >= low for key, low in self.min_rewards.items())
 
 
-def _emptied(folder: str, mode: int = 0o777) -> list[Entry]:
+def _emptied(folder: str, mode: int = 0o777) -> list[Upload]:
     """A file replaces the folder and a folder the file, so the agent's `rm` is not needed."""
-    return [Entry(folder, b""), Entry(folder, mode=mode)]
+    return [Upload(folder, b""), Upload(folder, mode=mode)]
 
 
-def _fresh_logs(mode: int = 0o777) -> list[Entry]:
-    return [Entry("logs"), *_emptied("logs/verifier", mode)]
+def _fresh_logs(mode: int = 0o777) -> list[Upload]:
+    return [Upload("logs"), *_emptied("logs/verifier", mode)]
 
 
-def _fresh_tests(wanted: bool) -> list[Entry]:
+def _fresh_tests(wanted: bool) -> list[Upload]:
     return _emptied("tests", 0o755) if wanted else []
 
 
@@ -135,26 +135,26 @@ def clean_script(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n") if data.partition(b"\n")[0].endswith(b"\r") else data
 
 
-async def _read(folders: tuple[Path, ...], target: str) -> list[Entry]:
+async def _read(folders: tuple[Path, ...], target: str) -> list[Upload]:
     try:
         return await asyncio.to_thread(lambda: list(_entries(folders, target)))
     except OSError as error:
         raise InfrastructureError(f"{error.filename}: {error.strerror}") from error
 
 
-def _entries(folders: tuple[Path, ...], target: str) -> Iterator[Entry]:
+def _entries(folders: tuple[Path, ...], target: str) -> Iterator[Upload]:
     if target != ".":
-        yield Entry(target)
+        yield Upload(target)
     for folder in folders:
         folder.stat()  # A folder that has gone is not an empty one.
         for path in sorted(folder.rglob("*")):
             name = posixpath.join(target, *path.relative_to(folder).parts)
             if path.is_dir():
-                yield Entry(name)
+                yield Upload(name)
             elif path.suffix == ".sh":
-                yield Entry(name, clean_script(path.read_bytes()))
+                yield Upload(name, clean_script(path.read_bytes()))
             else:
-                yield Entry(name, path.read_bytes(), path.stat().st_mode & 0o777 | 0o444)
+                yield Upload(name, path.read_bytes(), path.stat().st_mode & 0o777 | 0o444)
 
 
 async def _read_rewards(sandbox: DockerSandbox) -> dict[str, float]:

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.task import OnDemand, Task
-from whiffletree.rollout.tasks.data.rows import Rows
+from whiffletree.rollout.tasks.data.rows import RowTasks
 from whiffletree.rollout.tasks.entries import read_text
 from whiffletree.rollout.tasks.identity import Digests, digest_of_all
 
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _TURNS = 10_000
 
 
-class Source(NamedTuple):
+class TaskSource(NamedTuple):
     name: str
     weight: float
     spec: str
@@ -36,7 +36,7 @@ class Source(NamedTuple):
 class Mixture(OnDemand):
     """The tasks of each source in turn, marked with its name."""
 
-    def __init__(self, parts: Iterable[tuple[Source, Sequence[Task]]]) -> None:
+    def __init__(self, parts: Iterable[tuple[TaskSource, Sequence[Task]]]) -> None:
         self.parts = [(source, tasks) for source, tasks in parts if len(tasks)]
         self.starts = [0, *itertools.accumulate(len(tasks) for _, tasks in self.parts)]
         total = sum(source.weight for source, _ in self.parts)
@@ -67,7 +67,7 @@ class Mixture(OnDemand):
         return at, lap * self._shares[at] + earlier
 
 
-def read_mix(path: Path) -> list[Source]:
+def read_mix(path: Path) -> list[TaskSource]:
     """A table for each source, with `tasks`, `weight` and any options."""
     try:
         tables = tomllib.loads(read_text(path))
@@ -86,7 +86,7 @@ def read_mix(path: Path) -> list[Source]:
             raise InputError(f"{path}: the weight of {name} must be a number, 0 or more")
         for key in {"held_out", "files", "grader"} & set(table):
             table[key] = _beside(path, str(table[key]))
-        sources.append(Source(name, weight, _beside(path, spec), table))
+        sources.append(TaskSource(name, weight, _beside(path, spec), table))
     return sources
 
 
@@ -104,13 +104,13 @@ def without_twins(
     if not twins.any():
         return train
     log.warning("%s: not trained on, since each equals a held-out task: %d", name, twins.sum())
-    if isinstance(train, Rows):
+    if isinstance(train, RowTasks):
         return train.where(~twins)
     return [task for task, is_twin in zip(train, twins, strict=True) if not is_twin]
 
 
 def _keys(tasks: Sequence[Task]) -> np.ndarray:
-    if isinstance(tasks, Rows):
+    if isinstance(tasks, RowTasks):
         return tasks.keys
     listed = tasks if isinstance(tasks, list | tuple) else ()
     return np.fromiter(map(Digests().question, listed), np.uint64)

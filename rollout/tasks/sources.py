@@ -16,10 +16,10 @@ from whiffletree.rollout.task import Task, TaskSet
 from whiffletree.rollout.tasks.builtin import generator
 from whiffletree.rollout.tasks.clawgym import is_clawgym, read_clawgym
 from whiffletree.rollout.tasks.data import files
-from whiffletree.rollout.tasks.data.files import Part
+from whiffletree.rollout.tasks.data.files import DataFile
 from whiffletree.rollout.tasks.data.layouts import COLUMNS, column_name
-from whiffletree.rollout.tasks.data.options import Options, parse_options, to_options
-from whiffletree.rollout.tasks.data.rows import Rows, entries_of, sample_of
+from whiffletree.rollout.tasks.data.options import DataOptions, parse_options, to_options
+from whiffletree.rollout.tasks.data.rows import RowTasks, entries_of, sample_of
 from whiffletree.rollout.tasks.entries import Entry, Loaded, refuse_duplicates
 from whiffletree.rollout.tasks.jobbench import is_jobbench, read_jobbench
 from whiffletree.rollout.tasks.json_lines import read_json_lines
@@ -41,8 +41,8 @@ _NO_JUDGE = JudgeConfig()
 
 
 class _Data(NamedTuple):
-    parts: list[Part]
-    options: Options
+    parts: list[DataFile]
+    options: DataOptions
 
 
 type _Found = _Data | Iterator[Entry]
@@ -106,7 +106,7 @@ def _load(
     if named is None:
         assert train
         return (
-            TaskSet(*Rows(*train).split())
+            TaskSet(*RowTasks(*train).split())
             if _is_large(train)
             else to_task_set(_entries(train), by_id)
         )
@@ -128,7 +128,7 @@ def _entries(found: _Found) -> Iterator[Entry]:
 def _all_of(found: _Found, to_train_on: bool = False) -> Sequence[Task]:
     """To train on, without those that say of themselves that they are held out."""
     if _is_large(found):
-        rows = Rows(*found)
+        rows = RowTasks(*found)
         return rows.where(~rows.marked("held_out")) if to_train_on else rows
     return to_task_set(
         replace(each, split=each.split if to_train_on and each.split else "train")
@@ -169,8 +169,8 @@ def _find_both(
 
 
 def _find(
-    location: str, options: Options, judging: JudgeConfig
-) -> dict[str, list[Part]] | Iterator[Entry]:
+    location: str, options: DataOptions, judging: JudgeConfig
+) -> dict[str, list[DataFile]] | Iterator[Entry]:
     """The splits of a data set, or the tasks of a source that says itself how they are graded."""
     path, of_data = _path(location), [name for name in options.given() if name != "held_out"]
     if not (location.startswith(files.HUB) or (location and os.path.exists(path))):
@@ -189,7 +189,7 @@ def _find(
     return splits
 
 
-def _read_tasks(path: Path, options: Options, judging: JudgeConfig) -> Iterator[Entry] | None:
+def _read_tasks(path: Path, options: DataOptions, judging: JudgeConfig) -> Iterator[Entry] | None:
     if os.path.isdir(path):
         from whiffletree.rollout.tasks.harbor import (
             is_harbor,
@@ -215,11 +215,11 @@ def _read_tasks(path: Path, options: Options, judging: JudgeConfig) -> Iterator[
     return None
 
 
-def _is_ours(path: Path, options: Options) -> bool:
+def _is_ours(path: Path, options: DataOptions) -> bool:
     """Whether it is JSON Lines in which each task says how it is graded."""
     if path.suffix.lower() not in (".jsonl", ".ndjson"):
         return False
-    sample = sample_of(Part(path), options)
+    sample = sample_of(DataFile(path), options)
     if {"id", "prompt"} <= set(sample) and isinstance(sample["prompt"], str):
         if set(_OUR_KEYS) & set(sample):
             return True

@@ -53,7 +53,7 @@ class _Fault(Exception):
 
 
 class _Queue(msgspec.Struct):
-    seats: asyncio.Semaphore
+    slots: asyncio.Semaphore
     outages: list[str]
 
 
@@ -103,7 +103,7 @@ async def ask_for_json[T](
     queue = _queue(asyncio.get_running_loop(), judging)
     known = len(queue.outages)
     # The seat is kept through the pauses, which eases the load on a judge that is struggling.
-    async with queue.seats:
+    async with queue.slots:
         if len(queue.outages) > known:  # Or a batch would wait out the retries seat by seat.
             raise InfrastructureError(queue.outages[-1])
         for _ in range(_ATTEMPTS):

@@ -10,7 +10,7 @@ from proxy_support import CLIENTS, HELLO, in_loop, served
 from whiffletree.harness_space.clis.installing import install
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.proxy import api_client
-from whiffletree.proxy.api_client import EndpointConfig, Upstream
+from whiffletree.proxy.api_client import ApiClient, EndpointConfig
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.proxy.relay import EstimatingRenderer, Relay
@@ -37,7 +37,7 @@ async def relaying(*replies, harness="00000", sandbox="embedded", settings=(), *
         EstimatingRenderer(), RolloutConfig(sandbox=sandbox, sampling=SamplingConfig(**budgets))
     )
     async with endpoint(in_order(*replies)) as server:
-        client = Upstream(EndpointConfig(endpoint=server.url, **dict(settings)), "theirs")
+        client = ApiClient(EndpointConfig(endpoint=server.url, **dict(settings)), "theirs")
         async with client.connected(), runner.opened() as run:
             yield server, lambda: run(Job(TASK, through, 0), client)
 
@@ -72,7 +72,7 @@ def test_an_episode_keeps_its_transcript_and_the_endpoints_counts_but_no_ids():
 async def test_every_dialect_is_relayed(client, streamed):
     replies = in_order(completion("Look.", ("run", {"a": "é"})), DONE)
     async with endpoint(replies) as server, served(None, None) as episode:
-        theirs = Upstream(EndpointConfig(endpoint=server.url), "m")
+        theirs = ApiClient(EndpointConfig(endpoint=server.url), "m")
         episode.proxy._episodes[episode.endpoint.id].recorder = relay = Relay(
             theirs, SamplingConfig(), 0
         )
@@ -154,7 +154,7 @@ def test_arguments_that_do_not_parse_are_a_malformed_call_and_missing_counts_are
 )
 def test_bad_settings_are_refused_without_repeating_a_secret(settings, message):
     with pytest.raises(InputError, match=message) as refusal:
-        Upstream(EndpointConfig(**{"endpoint": "http://localhost/v1"} | settings), "m")
+        ApiClient(EndpointConfig(**{"endpoint": "http://localhost/v1"} | settings), "m")
     assert "s3cret" not in str(refusal.value)
 
 

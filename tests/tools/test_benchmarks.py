@@ -107,7 +107,7 @@ def test_both_paths_of_the_experts_agree_with_every_expert_on_every_token(monkey
     monkeypatch.setattr(ragged_dot_mgpu, "ragged_dot", ragged)
     monkeypatch.setattr(transposed_ragged_dot_mgpu, "transposed_ragged_dot", transposed)
     monkeypatch.setattr(experts, "apart", lambda work, *arguments: work(*arguments))
-    rows = list(experts.measure(experts.Scale(40, 32, 4, 2, 16), ""))
+    rows = list(experts.measure(experts.ExpertSizes(40, 32, 4, 2, 16), ""))
     assert [row.name for row in rows if row.ratio] == ["experts/tiles", "experts/mosaic"]
 
 
@@ -134,7 +134,7 @@ def test_our_side_of_each_gpu_row_lowers_for_cuda_at_full_size(monkeypatch):
     both = jax.jit(functools.partial(attention.both_passes, attend))
     assert mosaic_kernels(both, q, k, k, q, batch.subtree_end) == 3
 
-    inputs = jax.eval_shape(lambda: experts.inputs_of(experts.Scale()))
+    inputs = jax.eval_shape(lambda: experts.inputs_of(experts.ExpertSizes()))
     monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(core_count=132)])
     for path, kernels in ("tiles", 0), ("mosaic", 9):
         both = experts.both_passes(functools.partial(mix_spread, mesh=ONE, path=path))

@@ -25,7 +25,7 @@ def test_two_steps_of_grpo_are_those_of_pytorch(tiny_folder):
 def test_the_training_pass_is_that_of_pytorch_on_the_tree_and_on_sequences():
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "head_dim": 16}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-    scale = train_pass.Scale(train_pass.QWEN3_1_7B | sizes | counts, divisor=48)
+    scale = train_pass.TrainPassSizes(train_pass.QWEN3_1_7B | sizes | counts, divisor=48)
     rows = list(train_pass.measure(("rewriting",), scale, ""))
     assert len(rows) == 4 and all(row.ratio for row in rows), rows
     assert "2 layers recomputed" in rows[0].setting and "0 layers recomputed" in rows[1].setting
@@ -33,7 +33,7 @@ def test_the_training_pass_is_that_of_pytorch_on_the_tree_and_on_sequences():
 
 def test_tree_attention_is_flex_attention(monkeypatch):
     monkeypatch.setattr(attention, "apart", attempt)
-    [row] = attention.measure(("rewriting",), attention.Scale(2, 1, 16, 48), "")
+    [row] = attention.measure(("rewriting",), attention.AttentionSizes(2, 1, 16, 48), "")
     assert row.ratio, row
 
 
@@ -47,6 +47,6 @@ def test_decoding_under_a_preamble_is_that_of_transformers(monkeypatch):
     monkeypatch.setattr(decode, "apart", attempt)
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "head_dim": 16}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
-    scale = decode.Scale(train_pass.QWEN3_1_7B | sizes | counts, 6, 140, 9, 12, 3)
+    scale = decode.DecodeSizes(train_pass.QWEN3_1_7B | sizes | counts, 6, 140, 9, 12, 3)
     rows = list(decode.measure(scale, "", "cpu"))
     assert len(rows) == 2 and all(row.ratio for row in rows), rows

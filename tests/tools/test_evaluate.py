@@ -20,7 +20,7 @@ from support import COMMAND, read_lines
 from whiffletree.engine.runtime.export import loadable
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.behaviours import BEHAVIOURS
-from whiffletree.rollout.execution.event_loop import open_background
+from whiffletree.rollout.execution.event_loop import open_event_loop
 from whiffletree.rollout.reader import read_sequences
 from whiffletree.rollout.shards import read_shard
 from whiffletree.rollout.store.atif import to_trajectory
@@ -31,7 +31,7 @@ SHARD = "shards/eval-base-000000.zarr"
 
 @contextlib.contextmanager
 def serving(server):
-    with open_background() as background, background.holding(server) as opened:
+    with open_event_loop() as background, background.holding(server) as opened:
         yield opened
 
 

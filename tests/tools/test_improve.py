@@ -18,8 +18,8 @@ from units import FAULT, SAMPLE, faulty_unit, models, task_line
 from whiffletree.engine.jobs import improve as improve_job
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.harness_space.units.material import Material
-from whiffletree.rollout.improve import workshop
-from whiffletree.rollout.improve.workshop import Workshop
+from whiffletree.rollout.improve import unit_store
+from whiffletree.rollout.improve.unit_store import UnitStore
 from whiffletree.rollout.shards import read_shard
 from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.verifiers.judge import JudgeConfig
@@ -219,7 +219,7 @@ def test_a_candidate_that_cannot_run_costs_no_trial_and_failures_are_named(impro
     try_it = "--step=try", "--candidate=1"
     error = improve(*try_it, status=2)
     assert all(words in error for words in ("no trial is spent", "setup/a.sh", "ehco"))
-    assert not Workshop.read(unit).ledger.trials
+    assert not UnitStore.read(unit).ledger.trials
 
     script.unlink()
     model.before = lambda body: 400
@@ -258,10 +258,10 @@ def test_a_signal_pauses_the_loop_and_the_same_trial_is_taken_up(
         signal.signal(signal.SIGINT, previous)
         stopped.set()
     assert working(unit) == ("my-unit@1", FAULT)
-    begun, model.before = Workshop.read(unit).ledger.trials, lambda body: None
+    begun, model.before = UnitStore.read(unit).ledger.trials, lambda body: None
     model.asked.clear()
     assert improve("--proposer=hand")[0]["decision"] == "promoted"
-    assert Workshop.read(unit).ledger.trials == begun
+    assert UnitStore.read(unit).ledger.trials == begun
     assert not prompts(model, "seen")
 
 
@@ -307,7 +307,7 @@ def edit(name, before, after):
 def test_a_unit_without_digests_goes_by_ids_once_and_by_content_from_then_on(
     improve, old, model, monkeypatch
 ):
-    stored, said = Workshop.read(Path("unit")), []
+    stored, said = UnitStore.read(Path("unit")), []
     binding, conditions = stored.ledger.trials[0].binding, improve_job.conditions
     flags = stored.run(stored.ledger.attempts[0].run).settings()
     same = [f"--{name}={flags[name]}" for name in improve_job._ALWAYS_HASHED]
@@ -315,7 +315,7 @@ def test_a_unit_without_digests_goes_by_ids_once_and_by_content_from_then_on(
     monkeypatch.setattr(
         improve_job, "conditions", lambda *a: conditions(*a) | {"model": binding.model}
     )
-    monkeypatch.setattr(workshop.log, "warning", lambda text, *more: said.append(text))
+    monkeypatch.setattr(unit_store.log, "warning", lambda text, *more: said.append(text))
     assert len(improve(*old, "--step=diagnose")["episodes"]) == 3
     improve(*old, *same, "--step=attempt")
     row = improve(*old, *same, "--step=try")
@@ -366,11 +366,11 @@ def test_a_parquet_files_rows_and_its_graders_code_are_part_of_the_evidence(unit
         (tmp_path / "mark.py").write_text(f"def mark(reply, row):\n    return {score}\n")
         found = []
         for options in "", f":grader={tmp_path}/mark.py:mark":
-            shop.named_tasks = f"{tmp_path}/t.parquet{options}"
-            found.append(dataclasses.replace(shop, _loaded={}).tasks_digest(JudgeConfig()))
+            store.named_tasks = f"{tmp_path}/t.parquet{options}"
+            found.append(dataclasses.replace(store, _loaded={}).tasks_digest(JudgeConfig()))
         return found
 
-    shop = Workshop.read(unit)
+    store = UnitStore.read(unit)
     first, other_rows, other_code = digest("a", 1), digest("b", 1), digest("a", 0.5)
     assert first == digest("a", 1) and not set(first) & set(other_rows)
     assert (first[0] == other_code[0], first[1] == other_code[1]) == (True, False)
@@ -404,7 +404,10 @@ def test_one_edit_among_thousands_made_on_demand_is_seen_if_that_task_was_run(im
     first = improve(*flags, "--step=attempt")
     new_candidate(improve, FIX)
     assert improve(*flags, "--step=try")["passed"]
-    seen, (tried, _) = next(iter(first["episodes"].values())), Workshop.read(unit).trial_pairs(1)[0]
+    seen, (tried, _) = (
+        next(iter(first["episodes"].values())),
+        UnitStore.read(unit).trial_pairs(1)[0],
+    )
     Path("edited").write_text(seen["task"] + tried.task)
     assert "void, as the tasks changed" in improve(*flags, "--step=promote", status=2)
     assert (first["reward_mean"], improve(*flags, "--step=attempt")["reward_mean"]) == (0, 1 / 3)
@@ -438,8 +441,10 @@ def test_a_folder_left_by_a_cut_short_init_or_by_a_file_browser_is_taken(
     (folder := tmp_path / "new").mkdir()
     (folder / ".DS_Store").touch()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(workshop, "write_whole", die)
-        workshop.create_unit(folder, Material.of("10000", {"instructions.md": b"Old."}), "builtin")
+        patch.setattr(unit_store, "write_whole", die)
+        unit_store.create_unit(
+            folder, Material.of("10000", {"instructions.md": b"Old."}), "builtin"
+        )
     status = improve(f"--unit={folder}", "--step=init")
     assert (status["base"], status["files"]) == ("00000", [])
     assert "holds other files" in improve(f"--unit={folder}", "--step=init", status=2)
@@ -450,21 +455,21 @@ def test_a_folder_left_by_a_cut_short_init_or_by_a_file_browser_is_taken(
 
 
 def test_litter_and_the_unit_itself_are_no_part_of_a_task_folders_hash(unit, tmp_path):
-    shop = Workshop.read(unit, str(tmp_path))
-    before = shop.sources_digest()
-    shop.save()
+    store = UnitStore.read(unit, str(tmp_path))
+    before = store.sources_digest()
+    store.save()
     for name in ".DS_Store", "a/__pycache__/a.pyc", ".git/HEAD":
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    assert shop.sources_digest() == before
+    assert store.sources_digest() == before
     (tmp_path / "a/.env").touch()
-    assert shop.sources_digest() != before
+    assert store.sources_digest() != before
 
 
 KILLER = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
-from whiffletree.rollout.improve.workshop import Workshop
+from whiffletree.rollout.improve.unit_store import UnitStore
 
 for fatal in itertools.count():
     copy = shutil.copytree(sys.argv[1], Path(sys.argv[2], str(fatal)))
@@ -475,9 +480,9 @@ for fatal in itertools.count():
             writing = event != "open" or ".partial" in str(arguments[0])
             if touches and writing and next(count) == fatal:
                 os.kill(os.getpid(), signal.SIGKILL)
-        with Workshop.claimed(copy) as shop:
+        with UnitStore.claimed(copy) as store:
             sys.addaudithook(hook)
-            shop.promote(shop.candidate(1), shop.ledger.trials[0].rules)
+            store.promote(store.candidate(1), store.ledger.trials[0].rules)
         os._exit(0)
     if os.wait()[1] != signal.SIGKILL:
         break
@@ -488,16 +493,16 @@ for fatal in itertools.count():
 def test_a_kill_at_any_write_of_a_promotion_leaves_one_whole_version(improve, unit, tmp_path):
     new_candidate(improve, FIX, "10000")
     improve("--step=try", "--candidate=1")
-    shop = Workshop.read(unit)
-    old, new = shop.incumbent(), shop.material(shop.candidate(1))
+    store = UnitStore.read(unit)
+    old, new = store.incumbent(), store.material(store.candidate(1))
     subprocess.run([sys.executable, "-c", KILLER, unit, tmp_path / "killed"], check=True)
     left = []
     for copy in (tmp_path / "killed").iterdir():
-        with Workshop.claimed(copy) as shop:
-            left.append(decision := shop.ledger.candidates[0].decision)
-            assert shop.incumbent() == {"open": old, "promoted": new}[decision]
+        with UnitStore.claimed(copy) as store:
+            left.append(decision := store.ledger.candidates[0].decision)
+            assert store.incumbent() == {"open": old, "promoted": new}[decision]
             if decision == "open":
-                shop.promote(shop.candidate(1), shop.ledger.trials[0].rules)
+                store.promote(store.candidate(1), store.ledger.trials[0].rules)
         assert working(copy) == ("my-unit@2", "Do as asked.")
     assert left.count("open") >= 8
     assert left.count("promoted") >= 2

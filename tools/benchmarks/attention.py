@@ -23,7 +23,7 @@ from whiffletree.tools.benchmarks.workloads import WORKLOADS, workload_tree
 _REPEATS, _COMPARED_EVERY = 10, 16
 
 
-class Scale(NamedTuple):
+class AttentionSizes(NamedTuple):
     heads: int = 16
     kv_heads: int = 8
     head_dim: int = 128
@@ -32,12 +32,12 @@ class Scale(NamedTuple):
 
 def attention() -> Iterator[Result]:
     if isinstance(card := gpu.find_gpu(), str):
-        yield from measure(tuple(WORKLOADS), Scale(), f"{card}, Qwen3-1.7B's heads")
+        yield from measure(tuple(WORKLOADS), AttentionSizes(), f"{card}, Qwen3-1.7B's heads")
     else:
         yield from (not_measured(f"attention/{name}", "seconds", card.cause) for name in WORKLOADS)
 
 
-def measure(workloads: tuple[str, ...], scale: Scale, setting: str) -> Iterator[Result]:
+def measure(workloads: tuple[str, ...], scale: AttentionSizes, setting: str) -> Iterator[Result]:
     for name in workloads:
         batch = gpu.one_pack(workload_tree(WORKLOADS[name], 1000, scale.divisor), scale.divisor)
         inputs = batch.subtree_end, scale
@@ -46,7 +46,7 @@ def measure(workloads: tuple[str, ...], scale: Scale, setting: str) -> Iterator[
         )
 
 
-def _operands(tokens: int, scale: Scale) -> list[NDArray[np.float32]]:
+def _operands(tokens: int, scale: AttentionSizes) -> list[NDArray[np.float32]]:
     """Queries, keys, values and the output's gradient. Each side rounds them to bfloat16."""
     rng, heads = (
         np.random.default_rng(0),
@@ -60,7 +60,7 @@ def both_passes(attend: Any, q: Array, k: Array, v: Array, d_out: Array, ends: A
     return out, *pull(d_out)
 
 
-def _ours(subtree_end: NDArray[np.int32], scale: Scale) -> Timing:
+def _ours(subtree_end: NDArray[np.int32], scale: AttentionSizes) -> Timing:
     mesh = make_mesh("data=1")
     path = attention_path(mesh, scale.head_dim, jnp.bfloat16)
     operands = [jnp.asarray(x).astype(jnp.bfloat16) for x in _operands(subtree_end.size, scale)]
@@ -72,7 +72,7 @@ def _ours(subtree_end: NDArray[np.int32], scale: Scale) -> Timing:
     return Timing(gpu.seconds_of(run, _REPEATS), answer, f"{path} attention")
 
 
-def _theirs(subtree_end: NDArray[np.int32], scale: Scale) -> Timing | Failure:
+def _theirs(subtree_end: NDArray[np.int32], scale: AttentionSizes) -> Timing | Failure:
     with peer(python_with("torch", TORCH), "torch_tree") as call:
         call("start", memory_share=gpu.MEMORY_SHARE)
         found = call(

@@ -27,7 +27,7 @@ from whiffletree.tools.benchmarks.train_pass import QWEN3_1_7B, write_model
 _REPEATS = 2
 
 
-class Scale(NamedTuple):
+class DecodeSizes(NamedTuple):
     config: Mapping[str, Any] = QWEN3_1_7B
     rollouts: int = 64
     shared: int = 16384
@@ -44,13 +44,13 @@ class Scale(NamedTuple):
 
 def decode() -> Iterator[Result]:
     if isinstance(card := gpu.find_gpu(), str):
-        yield from measure(Scale(), f"{card}, Qwen3-1.7B's shape", "cuda")
+        yield from measure(DecodeSizes(), f"{card}, Qwen3-1.7B's shape", "cuda")
     else:
         for row in "limit", "transformers":
             yield not_measured(f"decode/{row}", "seconds", card.cause)
 
 
-def measure(scale: Scale, setting: str, device: str) -> Iterator[Result]:
+def measure(scale: DecodeSizes, setting: str, device: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="whiffletree-") as scratch:
         written = apart(write_model, folder := Path(scratch), scale.config)
         found = apart(_ours, folder, scale) if written is None else written
@@ -63,7 +63,7 @@ def measure(scale: Scale, setting: str, device: str) -> Iterator[Result]:
         yield gpu.compared("decode/transformers", ours, theirs, setting)
 
 
-def _ours(folder: Path, scale: Scale) -> tuple[Timing, Timing, list[list[int]]]:
+def _ours(folder: Path, scale: DecodeSizes) -> tuple[Timing, Timing, list[list[int]]]:
     """Whole requests are timed, host work included, once their prompts are in the cache."""
     gpu.cap_memory()
     keep_compilations()
@@ -89,7 +89,7 @@ def _ours(folder: Path, scale: Scale) -> tuple[Timing, Timing, list[list[int]]]:
     return ours, Timing(size / rate, {}, note), [each.ids for each in samples]
 
 
-def _theirs(folder: Path, scale: Scale, replies: list[list[int]], device: str) -> Timing:
+def _theirs(folder: Path, scale: DecodeSizes, replies: list[list[int]], device: str) -> Timing:
     (shared, own), batches = scale.prompts(), scale.rollouts // scale.their_batch
     with peer(python_with("torch", TORCH), "torch_generate") as call:
         versions = call("load", folder=folder, dtype="bfloat16", device=device)
@@ -100,6 +100,6 @@ def _theirs(folder: Path, scale: Scale, replies: list[list[int]], device: str) -
     return Timing(seconds * batches / scale.steps, answer, note)
 
 
-def _answer(logprobs: Any, scale: Scale) -> dict[str, Any]:
+def _answer(logprobs: Any, scale: DecodeSizes) -> dict[str, Any]:
     """What all log-probs have in common would hide a difference."""
     return {"log-probs": np.asarray(logprobs) + math.log(scale.config["vocab_size"])}

@@ -25,7 +25,7 @@ _UNEVENNESS = 0.6
 """The spread of the logarithm of an expert's popularity."""
 
 
-class Scale(NamedTuple):
+class ExpertSizes(NamedTuple):
     tokens: int = 8192
     width: int = 2048
     experts: int = 128
@@ -35,18 +35,18 @@ class Scale(NamedTuple):
 
 def experts() -> Iterator[Result]:
     if isinstance(card := gpu.find_gpu(), str):
-        yield from measure(Scale(), f"{card}, a layer of Qwen3-30B-A3B, 8,192 tokens")
+        yield from measure(ExpertSizes(), f"{card}, a layer of Qwen3-30B-A3B, 8,192 tokens")
     else:
         yield from (not_measured(f"experts/{path}", "seconds", card.cause) for path in _PATHS)
 
 
-def measure(scale: Scale, setting: str) -> Iterator[Result]:
+def measure(scale: ExpertSizes, setting: str) -> Iterator[Result]:
     dense = apart(_dense, scale)
     for path in _PATHS:
         yield gpu.compared(f"experts/{path}", apart(_ours, scale, path), dense, setting)
 
 
-def inputs_of(s: Scale) -> tuple[Array, Array, Array, _Weights]:
+def inputs_of(s: ExpertSizes) -> tuple[Array, Array, Array, _Weights]:
     """Each token's experts; then the tokens, their gates and the weights."""
     rng = np.random.default_rng(0)
     liking = rng.normal(0, _UNEVENNESS, s.experts) + rng.gumbel(size=(1, s.tokens, s.experts))
@@ -74,7 +74,7 @@ def _sampled(found: dict[str, Array]) -> dict[str, Any]:
     return {name: np.asarray(each[:, ::16], np.float32) for name, each in found.items()}
 
 
-def _ours(scale: Scale, path: GroupedPath) -> Timing:
+def _ours(scale: ExpertSizes, path: GroupedPath) -> Timing:
     mesh, inputs = make_mesh("data=1"), inputs_of(scale)
     compiled = both_passes(functools.partial(mix_spread, mesh=mesh, path=path))
     answer, loads = _sampled(compiled(*inputs)), np.bincount(np.ravel(inputs[0]))
@@ -97,7 +97,7 @@ def _every_expert(x: Array, choice: Array, gates: Array, weights: _Weights) -> A
     return jax.lax.scan(add, jnp.zeros(x.shape, jnp.float32), experts)[0].astype(x.dtype)
 
 
-def _dense(scale: Scale) -> Timing:
+def _dense(scale: ExpertSizes) -> Timing:
     """An even routing, already sorted, is timed. The answer is that of the uneven one."""
     choice, _, gates, weights = inputs = inputs_of(scale)
     answer = _sampled(both_passes(_every_expert)(*inputs))

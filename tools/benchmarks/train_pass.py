@@ -53,7 +53,7 @@ _ROWS = "recomputed", "kept", "sequences", "ceiling"
 _REPEATS = 3
 
 
-class Scale(NamedTuple):
+class TrainPassSizes(NamedTuple):
     config: Mapping[str, Any] = QWEN3_1_7B
     divisor: int = 1
 
@@ -61,13 +61,13 @@ class Scale(NamedTuple):
 def train_pass(*workloads: str) -> Iterator[Result]:
     workloads, card = workloads or tuple(WORKLOADS), gpu.find_gpu()
     if isinstance(card, str):
-        yield from measure(workloads, Scale(), f"{card}, Qwen3-1.7B's shape")
+        yield from measure(workloads, TrainPassSizes(), f"{card}, Qwen3-1.7B's shape")
     else:
         for name in (f"train_pass/{workload}/{row}" for workload in workloads for row in _ROWS):
             yield not_measured(name, "seconds", card.cause)
 
 
-def measure(workloads: tuple[str, ...], scale: Scale, setting: str) -> Iterator[Result]:
+def measure(workloads: tuple[str, ...], scale: TrainPassSizes, setting: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="whiffletree-") as scratch:
         if failure := apart(write_model, folder := Path(scratch), scale.config):
             raise InfrastructureError(failure.cause)
@@ -98,7 +98,7 @@ def write_model(folder: Path, config: Mapping[str, Any]) -> None:
     save_weights(Decoder.made(Architecture.read(folder), make), folder, jnp.bfloat16)
 
 
-def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failure]:
+def _ours(folder: Path, workload: str, scale: TrainPassSizes) -> dict[str, Timing | Failure]:
     gpu.cap_memory()
     keep_compilations()
     mesh = make_mesh("data=1")
@@ -141,7 +141,7 @@ def _ours(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failu
     }
 
 
-def _theirs(folder: Path, workload: str, scale: Scale) -> dict[str, Timing | Failure]:
+def _theirs(folder: Path, workload: str, scale: TrainPassSizes) -> dict[str, Timing | Failure]:
     sizes = WORKLOADS[workload], scale.config["vocab_size"], scale.divisor
     tree, first_rollout = workload_tree(*sizes), workload_rollouts(*sizes)[:1]
     batch = gpu.one_pack(tree, scale.divisor)

@@ -57,9 +57,9 @@ def tree_vs_sequences(
         tree = _stepper(architecture, episodes, lambda each: build_tree(calls_of(each)), length)
         apart = _stepper(architecture, episodes, _a_chain_for_each_leaf, sequence)
         ours, theirs = tree(), apart()
-        for figure in "logprob_gap", "gradient_norm":
-            if not np.isclose(ours[figure], theirs[figure], rtol=1e-3, atol=0):
-                raise InfrastructureError(f"{name}: {figure} is {ours[figure]} or {theirs[figure]}")
+        for metric in "logprob_gap", "gradient_norm":
+            if not np.isclose(ours[metric], theirs[metric], rtol=1e-3, atol=0):
+                raise InfrastructureError(f"{name}: {metric} is {ours[metric]} or {theirs[metric]}")
         our, their = in_turn(tree, apart, repeats=repeats)
         sizes = f"{setting}; {ours['packed_tokens']} tokens against {theirs['packed_tokens']}"
         yield Result(f"tree_vs_sequences/{name}", our, their, their / our, "s a step", sizes)

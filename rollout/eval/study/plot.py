@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 from typing import NamedTuple
 
-from whiffletree.rollout.eval.study.results import MODELS, PRIMARY, Figure, Study
+from whiffletree.rollout.eval.study.results import MODELS, PRIMARY, Metric, Study
 
 _WIDTH, _TOP, _ROW = 860, 92, 72
 _INK, _FAINT, _GRID = "#1f2328", "#59636e", "#d8dee4"
@@ -56,10 +56,10 @@ def _shapes(study: Study) -> Iterator[str]:
         yield _text(20, y - 4, _NAMES.get(name, name))
         primary = ", primary" * (name == "held_out")
         yield _text(20, y + 14, f"{outcome.tasks} tasks{primary}", colour=_FAINT)
-        for place, (model, figure) in enumerate(outcome.pass_at_1.items(), -1):
+        for place, (model, metric) in enumerate(outcome.pass_at_1.items(), -1):
             colour, level = _COLOURS[model], y + 18 * place
             yield _text(rates.left - 12, level + 4, _NAMES.get(model, model), "end", colour, 12)
-            yield from _marks(figure, rates, level, colour)
+            yield from _marks(metric, rates, level, colour)
         if outcome.tasks:
             gap = outcome.differences[PRIMARY]
             yield from _marks(gap, changes, y, _INK)
@@ -68,13 +68,13 @@ def _shapes(study: Study) -> Iterator[str]:
     yield _text(20, bottom + 46, key, colour=_FAINT)
 
 
-def _marks(figure: Figure, axis: _Axis, y: float, colour: str) -> Iterator[str]:
-    if figure.low is not None and figure.high is not None:
-        line = f"M{axis.x(figure.low)} {y}H{axis.x(figure.high)}"
+def _marks(metric: Metric, axis: _Axis, y: float, colour: str) -> Iterator[str]:
+    if metric.low is not None and metric.high is not None:
+        line = f"M{axis.x(metric.low)} {y}H{axis.x(metric.high)}"
         yield f'<path d="{line}" stroke="{colour}" stroke-width="1.5"/>'
-    for value in figure.by_seed:
+    for value in metric.by_seed:
         yield f'<circle cx="{axis.x(value)}" cy="{y}" r="3" fill="#fff" stroke="{colour}"/>'
-    yield f'<circle cx="{axis.x(figure.mean)}" cy="{y}" r="4.5" fill="{colour}"/>'
+    yield f'<circle cx="{axis.x(metric.mean)}" cy="{y}" r="4.5" fill="{colour}"/>'
 
 
 def _text(

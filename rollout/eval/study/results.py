@@ -22,7 +22,7 @@ PRIMARY = "multi - single"
 type _BySeedAndTask = NDArray[np.float64]
 
 
-class Figure(msgspec.Struct, frozen=True):
+class Metric(msgspec.Struct, frozen=True):
     by_seed: list[float]
     mean: float
     low: float | None
@@ -30,13 +30,13 @@ class Figure(msgspec.Struct, frozen=True):
     """The ends of a 95% interval, which takes two seeds and two tasks."""
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class HarnessResults(msgspec.Struct, frozen=True):
     """In one harness, or one set of them. It has no figures if it has no tasks."""
 
     tasks: int
     failed_episodes: int
-    pass_at_1: dict[str, Figure]
-    differences: dict[str, Figure]
+    pass_at_1: dict[str, Metric]
+    differences: dict[str, Metric]
     mean_reward: dict[str, list[float]] = {}
     """By model and then by seed."""
     verifier_errors: int = 0
@@ -46,7 +46,7 @@ class Study(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     planned_seeds: list[int]
     finished_seeds: list[int] = []
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, HarnessResults] = {}
     """Of the finished seeds, by where the models were evaluated."""
     finished_parts: list[str] = []
     protocol: dict[str, Any]
@@ -79,7 +79,7 @@ def write_study(folder: Place, study: Study) -> None:
     write_whole(folder / "study.json", msgspec.json.format(msgspec.json.encode(study)) + b"\n")
 
 
-def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> Outcome:
+def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> HarnessResults:
     """From each model's episodes, seed by seed, on the tasks that all of them scored."""
     everything = [e for seeds in episodes.values() for each in seeds for e in each]
     _refuse_edited(everything)
@@ -87,16 +87,16 @@ def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> Outcome:
     tasks = sorted(set.intersection(*(set(each) for seeds in rates.values() for each in seeds)))
     failed = sum(each.reward is None for each in everything)
     if not tasks:
-        return Outcome(0, failed, {}, {})
+        return HarnessResults(0, failed, {}, {})
     tables = {
         model: np.array([[each[task] for task in tasks] for each in seeds])
         for model, seeds in rates.items()
     }
-    return Outcome(
+    return HarnessResults(
         len(tasks),
         failed,
-        {model: figure(table, least=0.0) for model, table in tables.items()},
-        {f"{a} - {b}": figure(tables[a] - tables[b], least=-1.0) for a, b in DIFFERENCES},
+        {model: metric(table, least=0.0) for model, table in tables.items()},
+        {f"{a} - {b}": metric(tables[a] - tables[b], least=-1.0) for a, b in DIFFERENCES},
         {model: [_mean_reward(each, tasks) for each in seeds] for model, seeds in episodes.items()},
         sum(each.verifier_error for each in everything),
     )
@@ -118,11 +118,11 @@ def _rates(episodes: Sequence[Episode]) -> dict[str, float]:
     return means_by((each.task, passed(each)) for each in episodes if each.reward is not None)
 
 
-def figure(table: _BySeedAndTask, least: float) -> Figure:
+def metric(table: _BySeedAndTask, least: float) -> Metric:
     """The mean of values from `least` to 1, with seeds and tasks as crossed random effects."""
     by_seed, by_task, mean = table.mean(axis=1), table.mean(axis=0), float(table.mean())
     if min(table.shape) < 2:
-        return Figure(by_seed.tolist(), mean, None, None)
+        return Metric(by_seed.tolist(), mean, None, None)
     (seeds, tasks), rest = table.shape, table - by_seed[:, None] - by_task + mean
     noise = (rest**2).sum() / ((seeds - 1) * (tasks - 1)) / table.size
     # The spread of the seeds holds the noise already, so the tasks add only what is beyond it.
@@ -132,7 +132,7 @@ def figure(table: _BySeedAndTask, least: float) -> Figure:
     # Seeds may agree by luck, and a few tasks may all miss a rare kind (the rule of three).
     alone = paired_change(by_task.tolist())
     reach = max(reach, alone.high - alone.mean if alone else 0, 3 / tasks)
-    return Figure(by_seed.tolist(), mean, max(least, mean - reach), min(1.0, mean + reach))
+    return Metric(by_seed.tolist(), mean, max(least, mean - reach), min(1.0, mean + reach))
 
 
 def _student(count: int) -> float:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from whiffletree.proxy.errors import InputError, describe, suggest
 from whiffletree.rollout.tasks.data.layouts import Row
-from whiffletree.rollout.tasks.data.options import Options
+from whiffletree.rollout.tasks.data.options import DataOptions
 from whiffletree.rollout.tasks.data.tables import read_table
 from whiffletree.rollout.tasks.entries import MAX_BYTES, read_text
 
@@ -22,7 +22,7 @@ _NOT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 _BATCH = 1024
 
 
-class Part(NamedTuple):
+class DataFile(NamedTuple):
     """A file, or a split of a hub data set."""
 
     path: Path
@@ -36,7 +36,7 @@ class Part(NamedTuple):
         by_line = self.dataset is None and self.path.suffix.lower() not in (".json", ".parquet")
         return f"{self.path}:{number}" if by_line else f"{self.path}, row {number}"
 
-    def rows(self, options: Options) -> Iterator[tuple[int, Row | InputError]]:
+    def rows(self, options: DataOptions) -> Iterator[tuple[int, Row | InputError]]:
         """Each with its number. One that cannot be read is given as the cause."""
         suffix = self.path.suffix.lower()
         if self.dataset is not None:
@@ -50,12 +50,14 @@ def is_data_file(path: Path) -> bool:
     return bool(re.search(f"{SUFFIX}$", path.name, re.IGNORECASE)) and path.name not in _NOT_DATA
 
 
-def find_splits(location: str, options: Options) -> dict[str, list[Part]]:
+def find_splits(location: str, options: DataOptions) -> dict[str, list[DataFile]]:
     if location.startswith(HUB):
         with _datasets(location) as datasets:
             name, subset = location.removeprefix(HUB), options.subset or None
             splits = datasets.load_dataset(name, subset, revision=options.revision or None)
-        return {str(key): [Part(Path(f"{location}[{key}]"), each)] for key, each in splits.items()}
+        return {
+            str(key): [DataFile(Path(f"{location}[{key}]"), each)] for key, each in splits.items()
+        }
     if options.revision:
         raise InputError(
             f"{location}: only a hub data set, named as {HUB}OWNER/NAME, has revisions"
@@ -65,22 +67,22 @@ def find_splits(location: str, options: Options) -> dict[str, list[Part]]:
     if card.is_file() and re.search(r"\A---\n(.*\n)*?configs:", read_text(card)):
         with _datasets(location) as datasets:
             listed = datasets.load_dataset_builder(str(path.resolve()), options.subset or None)
-        return {str(k): [Part(Path(f)) for f in v] for k, v in listed.config.data_files.items()}
+        return {str(k): [DataFile(Path(f)) for f in v] for k, v in listed.config.data_files.items()}
     if options.subset and not (path := path / options.subset).is_dir():
         raise InputError(f"{location}: no subset {options.subset!r}, in a README.md or as a folder")
     if not path.is_dir():
-        return {"train": [Part(path)]}
-    found: dict[str, list[Part]] = {}
+        return {"train": [DataFile(path)]}
+    found: dict[str, list[DataFile]] = {}
     for file in sorted(path.rglob("*")):
         inner = file.relative_to(path)
         if is_data_file(file) and file.is_file() and not re.search(r"(^|/)(\.|__)", str(inner)):
             *_, word = "train", *_SPLIT_IN_A_NAME.findall(str(inner).lower())
             split = word if word in ("train", "test") else "validation"
-            found.setdefault(split, []).append(Part(file))
+            found.setdefault(split, []).append(DataFile(file))
     return found
 
 
-def pick(splits: Mapping[str, list[Part]], name: str, location: str) -> list[Part]:
+def pick(splits: Mapping[str, list[DataFile]], name: str, location: str) -> list[DataFile]:
     if name not in splits:
         raise InputError(f"{location}: no split {name!r}{suggest(name, splits)}")
     return splits[name]

@@ -12,7 +12,7 @@ from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError, find_close, suggest
 from whiffletree.rollout.task import Task, Verifier
 from whiffletree.rollout.tasks.data import cells
-from whiffletree.rollout.tasks.data.options import Options, read_tolerance
+from whiffletree.rollout.tasks.data.options import DataOptions, read_tolerance
 from whiffletree.rollout.tasks.entries import (
     FilesOnDisk,
     find_file,
@@ -57,8 +57,10 @@ def column_name(text: str) -> str:
     return re.sub(r"[\s-]+", "_", text.strip().lower())
 
 
-class Layout:
-    def __init__(self, sample: Row, options: Options, path: Path, is_table: bool = False) -> None:
+class ColumnLayout:
+    def __init__(
+        self, sample: Row, options: DataOptions, path: Path, is_table: bool = False
+    ) -> None:
         """`sample` has a value of each column."""
         self._options, self._is_table = options, is_table
         self._folder = Path(os.path.expanduser(options.files)) if options.files else path.parent

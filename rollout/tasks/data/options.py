@@ -9,7 +9,7 @@ import msgspec
 from whiffletree.proxy.errors import InputError, suggest
 
 
-class Options(msgspec.Struct, frozen=True, kw_only=True):
+class DataOptions(msgspec.Struct, frozen=True, kw_only=True):
     held_out: str = ""
     subset: str = ""
     split: str = ""
@@ -43,13 +43,15 @@ def parse_options(text: str, place: str) -> dict[str, str]:
     return fields
 
 
-def to_options(fields: Mapping[str, object], place: str) -> Options:
+def to_options(fields: Mapping[str, object], place: str) -> DataOptions:
     for key in fields:
-        if key not in Options.__struct_fields__:
-            raise InputError(f"{place}: no option {key!r}{suggest(key, Options.__struct_fields__)}")
+        if key not in DataOptions.__struct_fields__:
+            raise InputError(
+                f"{place}: no option {key!r}{suggest(key, DataOptions.__struct_fields__)}"
+            )
     tolerance = read_tolerance(str(fields.get("tolerance", 0)), f"{place}: ")
     try:
-        return msgspec.convert({**fields, "tolerance": tolerance}, Options)
+        return msgspec.convert({**fields, "tolerance": tolerance}, DataOptions)
     except msgspec.ValidationError as error:
         hints = {"`$.decimal`": "decimal is point or comma", "`$.bad_rows`": "bad_rows takes skip"}
         raise InputError(f"{place}: {hints.get(str(error).split()[-1], error)}") from None

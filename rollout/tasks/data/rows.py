@@ -18,9 +18,9 @@ from msgspec.structs import replace
 from whiffletree.proxy.errors import InputError, suggest
 from whiffletree.rollout.task import OnDemand, Task
 from whiffletree.rollout.tasks.data.cells import as_text
-from whiffletree.rollout.tasks.data.files import Part
-from whiffletree.rollout.tasks.data.layouts import Layout, Row, column_name
-from whiffletree.rollout.tasks.data.options import Options
+from whiffletree.rollout.tasks.data.files import DataFile
+from whiffletree.rollout.tasks.data.layouts import ColumnLayout, Row, column_name
+from whiffletree.rollout.tasks.data.options import DataOptions
 from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, Split
 from whiffletree.rollout.tasks.identity import Digests
 from whiffletree.rollout.tasks.splitting import HELD_OUT_SHARE
@@ -39,7 +39,7 @@ _SPLITS: dict[str, Split | None] = {
 }
 
 
-def sample_of(part: Part, options: Options) -> Row:
+def sample_of(part: DataFile, options: DataOptions) -> Row:
     """A value of each column that the first rows have."""
     sample: Row = {}
     for _, row in itertools.islice(part.rows(options), _SAMPLED_ROWS):
@@ -48,7 +48,7 @@ def sample_of(part: Part, options: Options) -> Row:
     return sample
 
 
-def entries_of(parts: Sequence[Part], options: Options) -> Iterator[Entry]:
+def entries_of(parts: Sequence[DataFile], options: DataOptions) -> Iterator[Entry]:
     seen: dict[str, Task] = {}
     for part, layout in _laid_out(parts, options):
         for number, row in part.rows(options):
@@ -71,7 +71,9 @@ def _hashed(prompt: str) -> str:
     return hashlib.sha256(prompt.encode()).hexdigest()[:12]
 
 
-def _id_in_table(task: Task, layout: Layout, row: Row, seen: dict[str, Task], number: int) -> str:
+def _id_in_table(
+    task: Task, layout: ColumnLayout, row: Row, seen: dict[str, Task], number: int
+) -> str:
     """The split goes by it, so it leaves out the context and the choices while it can.
 
     Only a row that repeats a question with another answer gets an id that is taken.
@@ -85,11 +87,13 @@ def _id_in_table(task: Task, layout: Layout, row: Row, seen: dict[str, Task], nu
     return task.id
 
 
-def _laid_out(parts: Sequence[Part], options: Options) -> Iterator[tuple[Part, Layout]]:
+def _laid_out(
+    parts: Sequence[DataFile], options: DataOptions
+) -> Iterator[tuple[DataFile, ColumnLayout]]:
     said = ""
     for part in parts:
         if sample := sample_of(part, options):
-            layout = Layout(sample, options, part.path, part.is_table)
+            layout = ColumnLayout(sample, options, part.path, part.is_table)
             if said != (said := str(layout)):
                 log.info("%s: %s", part.path, said)
             yield part, layout
@@ -99,12 +103,12 @@ def _laid_out(parts: Sequence[Part], options: Options) -> Iterator[tuple[Part, L
                 raise InputError(_cause(part, number, row))
 
 
-def _cause(part: Part, number: int, error: Exception) -> str:
+def _cause(part: DataFile, number: int, error: Exception) -> str:
     cause = error if isinstance(error, InputError) else "holds half a character"
     return f"{part.place(number)}: {cause}"
 
 
-def _read_split(cell: object, part: Part) -> Split | None:
+def _read_split(cell: object, part: DataFile) -> Split | None:
     """Published data also uses the word for other things."""
     name = column_name(text := as_text(cell))
     if name not in _SPLITS and part.is_table:
@@ -112,15 +116,15 @@ def _read_split(cell: object, part: Part) -> Split | None:
     return _SPLITS.get(name)
 
 
-class Rows(OnDemand):
+class RowTasks(OnDemand):
     """One pass checks every row and copies it to an unnamed file, which is then mapped.
 
     So a bad row stops nothing midway, and a file that changes later changes no task.
     """
 
-    def __init__(self, parts: Sequence[Part], options: Options) -> None:
+    def __init__(self, parts: Sequence[DataFile], options: DataOptions) -> None:
         self._ends, self._keys, self._ids, self._marks = (array.array(code) for code in "QQqb")
-        self._layouts: list[tuple[int, Layout]] = []
+        self._layouts: list[tuple[int, ColumnLayout]] = []
         bad, first_bad = 0, ""
         with tempfile.TemporaryFile() as file:
             file.write(b"\0")  # An empty file cannot be mapped.
@@ -140,7 +144,9 @@ class Rows(OnDemand):
         self._chosen, self._is_repeat = np.arange(good), np.ones(good, bool)
         self._is_repeat[np.unique(self._ids, return_index=True)[1]] = False
 
-    def _copy(self, part: Part, layout: Layout, options: Options, file: IO[bytes]) -> Iterator[str]:
+    def _copy(
+        self, part: DataFile, layout: ColumnLayout, options: DataOptions, file: IO[bytes]
+    ) -> Iterator[str]:
         """Gives what is wrong with each row that holds no task."""
         pickler = pickle.Pickler(file, 5)
         pickler.fast = True  # Then equal rows give equal bytes, for the digest.

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.tasks.data.cells import unpacked
 from whiffletree.rollout.tasks.data.layouts import COLUMNS, Row, column_name
-from whiffletree.rollout.tasks.data.options import Options
+from whiffletree.rollout.tasks.data.options import DataOptions
 from whiffletree.rollout.tasks.entries import MAX_BYTES, read_text
 
 _ROWS_ABOVE_HEADER = 20
@@ -20,7 +20,7 @@ _SPACED = re.compile(r"\d{1,3}(?:['\u2019\s]\d{3})+(?:[.,]\d+)?")
 _RECORD = re.compile(r"""(\[\s*\{|\[|\{)\s*['"]""")
 
 
-def read_table(path: Path, options: Options) -> Iterator[tuple[int, Row | InputError]]:
+def read_table(path: Path, options: DataOptions) -> Iterator[tuple[int, Row | InputError]]:
     """Each row with its line. A row that cannot be read is given as the cause."""
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, options)
@@ -61,7 +61,7 @@ def _first_of(header: list[str], names: list[str]) -> str:
     return next(found, "")
 
 
-def _find_header(path: Path, text: str, options: Options) -> tuple[str, int, list[str]]:
+def _find_header(path: Path, text: str, options: DataOptions) -> tuple[str, int, list[str]]:
     """The first line that best names a question and an answer, and its delimiter."""
     wanted = [
         {
@@ -98,7 +98,7 @@ def _read_cell(column: str, cell: str) -> object:
     return cell
 
 
-def _read_answer(cell: str, options: Options, delimiter: str) -> str:
+def _read_answer(cell: str, options: DataOptions, delimiter: str) -> str:
     if re.fullmatch(r"#[A-Z/0]+[!?]|#N/A|#{3,}|(?i:nan)", cell):
         raise InputError(f"the answer is {cell}, a spreadsheet's error")
     if "####" in cell or "\\" in cell:

@@ -223,11 +223,11 @@ import asyncio, sys
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine import config
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.execution.event_loop import open_background
+from whiffletree.rollout.execution.event_loop import open_event_loop
 from whiffletree.tools.script import run_script
 
 def work(given):
-    with multihost.joined(given), open_background() as background:
+    with multihost.joined(given), open_event_loop() as background:
         multihost.relay_stops(background)
         multihost.wait_for_all()
         print("ready", file=sys.stderr, flush=True)

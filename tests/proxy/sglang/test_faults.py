@@ -23,7 +23,7 @@ from sglang_support import (
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.sglang import Follower, Needs, Probe, SGLangConfig, View
 from whiffletree.proxy.sglang.experts import Experts, UnusableRoutes
-from whiffletree.proxy.sglang.probe import Reading
+from whiffletree.proxy.sglang.probe import ProbeResult
 from whiffletree.proxy.sglang.routing import Router
 
 CONTROL = (
@@ -375,10 +375,10 @@ def test_bfloat16_noise_raises_no_alarm_yet_a_server_that_stands_still_is_caught
         return (rng.standard_t(5, 64) * 0.02 - 3).tolist()
 
     for _ in range(300):
-        last, probe = Reading(Probe(ids, noisy(), 1.0), noisy()), Probe(ids, noisy(), 1.0)
-        assert Reading(probe, noisy()).objection([last.probe], last) is None
-        assert Reading(probe, last.logprobs).objection([last.probe], last)
-    assert Reading(Probe([1, 2], [float("nan")], 1.0), [-1.0]).objection([], None)
+        last, probe = ProbeResult(Probe(ids, noisy(), 1.0), noisy()), Probe(ids, noisy(), 1.0)
+        assert ProbeResult(probe, noisy()).objection([last.probe], last) is None
+        assert ProbeResult(probe, last.logprobs).objection([last.probe], last)
+    assert ProbeResult(Probe([1, 2], [float("nan")], 1.0), [-1.0]).objection([], None)
 
 
 def test_a_few_tokens_far_off_raise_no_alarm_in_1000_updates_yet_damage_is_caught():
@@ -391,14 +391,14 @@ def test_a_few_tokens_far_off_raise_no_alarm_in_1000_updates_yet_damage_is_caugh
 
     for _ in range(1000):
         probe = Probe(ids, rounded(exact := exact + rng.normal(0, 0.003, 63)), 0.5)
-        reading = Reading(probe, rounded(exact))
+        reading = ProbeResult(probe, rounded(exact))
         assert reading.objection(earlier, last) is None
-        damaged = Reading(probe, rounded(exact + rng.laplace(0, 0.5, 63)))
+        damaged = ProbeResult(probe, rounded(exact + rng.laplace(0, 0.5, 63)))
         assert "past the tolerance" in damaged.objection(earlier, last)
         earlier, last = [*earlier[:1], *earlier[1:][-1:], probe], reading
         largest.append(np.abs(np.subtract(reading.logprobs, probe.logprobs)).max())
     assert sum(each > 0.5 for each in largest) > 10
-    assert Reading(probe, [-np.inf, *probe.logprobs[1:]]).objection([], None)
+    assert ProbeResult(probe, [-np.inf, *probe.logprobs[1:]]).objection([], None)
 
 
 @pytest.mark.parametrize(

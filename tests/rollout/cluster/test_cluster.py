@@ -28,7 +28,7 @@ from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.proxy.sampler import Sample, Span
 from whiffletree.proxy.sglang import Probe
 from whiffletree.rollout.cluster import open_cluster, pool
-from whiffletree.rollout.cluster.link import Broken, Link
+from whiffletree.rollout.cluster.link import Link, LinkBroken
 from whiffletree.rollout.cluster.wire import pack, pack_episode, unpack_episode
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner, all_of
@@ -151,7 +151,10 @@ async def test_a_link_that_breaks_tells_the_questions_that_arrived_from_those_th
     await link.outgoing()
     await link.close("gone")
     outcomes = await asyncio.gather(arrived, on_its_way, return_exceptions=True)
-    assert [(type(each), each.delivered) for each in outcomes] == [(Broken, True), (Broken, False)]
+    assert [(type(each), each.delivered) for each in outcomes] == [
+        (LinkBroken, True),
+        (LinkBroken, False),
+    ]
 
 
 async def refusal(address, runner=None, harnesses=()):

@@ -11,7 +11,7 @@ from support import episode
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.eval.study.plot import plot
-from whiffletree.rollout.eval.study.results import figure, outcome, read_study, write_study
+from whiffletree.rollout.eval.study.results import metric, outcome, read_study, write_study
 from whiffletree.tools.study import _print_study
 
 SAMPLE = Path(__file__).parents[2] / "data/study"
@@ -29,22 +29,22 @@ def test_the_interval_covers_whether_seeds_or_tasks_vary(of_seeds, of_tasks, tas
     for _ in range(600):
         gain = rng.uniform(-of_seeds, of_seeds, (3, 1)) + rng.uniform(-of_tasks, of_tasks, tasks)
         multi, single = rng.random((3, tasks)) < 0.55 + gain, rng.random((3, tasks)) < 0.4
-        found = figure(multi.astype(float) - single, least=-1)
+        found = metric(multi.astype(float) - single, least=-1)
         covered += found.low <= 0.15 <= found.high
     assert covered / 600 >= 0.94
 
 
 def test_with_tasks_that_agree_the_interval_is_students_over_seeds():
-    found = figure(np.repeat([[0.1], [0.2], [0.3]], 100, axis=1), least=-1)
+    found = metric(np.repeat([[0.1], [0.2], [0.3]], 100, axis=1), least=-1)
     assert (found.mean, found.high - found.mean) == pytest.approx(
         (0.2, 4.3027 * 0.1 / 3**0.5), 1e-4
     )
 
 
 def test_no_spread_is_not_certainty_and_one_seed_gives_no_interval():
-    assert figure(np.zeros((3, 10)), least=0).high == pytest.approx(0.3)
-    assert figure(np.eye(1, 30).reshape(3, 10), least=0).high > 0.3
-    assert figure(np.ones((1, 10)), least=0).low is None
+    assert metric(np.zeros((3, 10)), least=0).high == pytest.approx(0.3)
+    assert metric(np.eye(1, 30).reshape(3, 10), least=0).high > 0.3
+    assert metric(np.ones((1, 10)), least=0).low is None
 
 
 def test_a_task_that_broke_anywhere_is_left_out_everywhere():

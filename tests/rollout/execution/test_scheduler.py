@@ -7,7 +7,7 @@ from support import call
 from whiffletree.proxy.errors import InfrastructureError, Stopped
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.eval.batch_metrics import require_scored
-from whiffletree.rollout.execution.event_loop import open_background
+from whiffletree.rollout.execution.event_loop import open_event_loop
 from whiffletree.rollout.execution.scheduler import Batches, SchedulerConfig
 
 
@@ -164,7 +164,7 @@ def test_a_stop_cancels_the_work_and_waits_for_it_to_clean_up():
             await asyncio.sleep(0.2)
             cleaned.append(True)
 
-    with open_background() as background:
+    with open_event_loop() as background:
         with pytest.raises(Stopped):
             background.wait(work())
         assert cleaned

@@ -9,7 +9,7 @@ from support import call
 
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.improve.gate import (
-    Rules,
+    GateConfig,
     alpha_of,
     compare,
     p_value,
@@ -17,7 +17,7 @@ from whiffletree.rollout.improve.gate import (
     regressions,
 )
 
-REWARD, COST = Rules(), Rules(target="tool_calls")
+REWARD, COST = GateConfig(), GateConfig(target="tool_calls")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ from units import SAMPLE
 from whiffletree.harness_space.units.unit import Unit
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.improve import sharing
-from whiffletree.rollout.improve.workshop import Workshop
+from whiffletree.rollout.improve.unit_store import UnitStore
 
 
 @pytest.fixture
@@ -22,8 +22,8 @@ def archive(tmp_path):
 
 def test_the_sample_unit_opens_and_survives_packaging(archive, tmp_path):
     sharing.unpack(archive, copy := tmp_path / "else where/é")
-    assert Workshop.read(copy).incumbent() == Workshop.read(SAMPLE).incumbent()
-    [candidate] = Workshop.read(copy).status()["candidates"]
+    assert UnitStore.read(copy).incumbent() == UnitStore.read(SAMPLE).incumbent()
+    [candidate] = UnitStore.read(copy).status()["candidates"]
     assert (candidate["decision"], candidate["reason"]) == ("rejected", "Not worth a trial.")
     sharing.package(Unit.open(copy), tmp_path / "again.zip")
     assert (tmp_path / "again.zip").read_bytes() == archive.read_bytes()

@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from whiffletree.harness_space.plain import Plain
+from whiffletree.harness_space.plain import PlainHarness
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.execution.assignment import Assignment, evaluation_jobs, training_jobs
 from whiffletree.rollout.execution.check_tasks import check_tasks
@@ -246,12 +246,13 @@ def test_sources_mix_by_weight_and_are_evaluated_in_turn(tmp_path):
         Assignment(group_size=1, harnesses_per_task=1),
     )
     steps = [
-        [job.task for job in training_jobs(tasks.train, [Plain()], plan, 0, n)] for n in (1, 2)
+        [job.task for job in training_jobs(tasks.train, [PlainHarness()], plan, 0, n)]
+        for n in (1, 2)
     ]
     for step in steps:
         assert collections.Counter(task.source for task in step) == {"big": 4, "small": 12}
     assert len({task.id for step in steps for task in step}) == 32
     assert min(asked(task for task in tasks.train if task.source == "big")) >= 20
-    evaluated = [job.task for job in evaluation_jobs(tasks.held_out, [Plain()], 90, 0)]
+    evaluated = [job.task for job in evaluation_jobs(tasks.held_out, [PlainHarness()], 90, 0)]
     assert len({task.id for task in evaluated}) == 90
     assert collections.Counter(t.source for t in evaluated) == {"big": 35, "small": 20, "files": 35}

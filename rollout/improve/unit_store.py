@@ -33,7 +33,7 @@ from whiffletree.rollout.improve.digests import (
     loaded_digest,
     source_digest,
 )
-from whiffletree.rollout.improve.gate import Pair, Rules, compare, passes
+from whiffletree.rollout.improve.gate import GateConfig, Pair, compare, passes
 from whiffletree.rollout.improve.ledger import Binding, Candidate, Ledger, Trial, Version
 from whiffletree.rollout.shards import read_shard
 from whiffletree.rollout.store.lease import locked
@@ -80,7 +80,7 @@ def create_unit(path: Path, material: Material, tasks: str) -> None:
 
 
 @dataclasses.dataclass
-class Workshop:
+class UnitStore:
     unit: Unit
     ledger: Ledger
     named_tasks: str = ""
@@ -202,7 +202,7 @@ class Workshop:
                 now["tasks"] = ""
         return [name for name, value in now.items() if getattr(binding, name) != value]
 
-    def promote(self, candidate: Candidate, rules: Rules, **model: str) -> None:
+    def promote(self, candidate: Candidate, rules: GateConfig, **model: str) -> None:
         """Judges the trial again from its episodes. The version is whole before it is named."""
         place, material = f"candidate {candidate.id}", self.material(candidate)
         number = candidate.evidence and candidate.evidence.trial

@@ -20,7 +20,7 @@ _ARGUMENTS = {
 }
 
 
-class _Dress(Part):
+class _MaterialPart(Part):
     def __init__(self, material: Material) -> None:
         self.material, self.instructions = material, material.briefing(with_tools=False)
         self.offers = tuple(
@@ -33,7 +33,7 @@ class _Dress(Part):
 
 
 @dataclasses.dataclass(frozen=True)
-class Dressed:
+class UnitHarness:
     id: str
     agent: Agent
     material: Material
@@ -46,12 +46,12 @@ class Dressed:
         return self.agent.demonstration(actions, answer)
 
 
-def dress(base: Harness, material: Material, identifier: str) -> Harness:
+def apply_material(base: Harness, material: Material, identifier: str) -> Harness:
     if isinstance(base, Cli):
         return dataclasses.replace(base, material=material, name=identifier)
     if not isinstance(base, Agent):
         raise InputError(f"{identifier}: a unit dresses only built-in harnesses and CLIs")
-    part, taken = _Dress(material), {offer.tool.name for offer in base.offers}
+    part, taken = _MaterialPart(material), {offer.tool.name for offer in base.offers}
     if clashes := taken.intersection(offer.tool.name for offer in part.offers):
         raise InputError(f"{identifier}: {base.id} has a tool named {min(clashes)} already")
-    return Dressed(identifier, Agent(identifier, (*base.parts, part)), material)
+    return UnitHarness(identifier, Agent(identifier, (*base.parts, part)), material)
