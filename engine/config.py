@@ -37,6 +37,10 @@ def _says(text: str) -> Meta:
 
 
 class ObjectiveConfig(Struct, frozen=True, kw_only=True):
+    loss: Annotated[str, _says("The name of the policy's loss under GRPO and PPO.")] = "clipped"
+    advantage: Annotated[
+        str, _says("The name of the estimator that turns a group's rewards into GRPO's advantages.")
+    ] = "standardised"
     clip_low: Annotated[_Fraction, _says("The ratio is clipped at 1 minus this.")] = 0.2
     clip_high: Annotated[_Weight, _says("The ratio is clipped at 1 plus this.")] = 0.28
     importance_cap: Annotated[_Rate, _says("Cap on the trainer-to-sampler weight.")] = 2.0

@@ -88,7 +88,9 @@ def test_a_stored_order_of_batches_is_kept(run):
     assert len(StoredBatches(run, run, 1).shard(2).episodes) == 6
 
 
-@pytest.mark.parametrize("flag", ["--lora_rank=2", "--minibatches=2", "--train_roles=main"])
+@pytest.mark.parametrize(
+    "flag", ["--lora_rank=2", "--minibatches=2", "--train_roles=main", "--loss=a", "--advantage=a"]
+)
 def test_a_flag_that_an_old_run_lacks_cannot_change_how_it_trains(unpack, flag):
     run = RunFolder(unpack("run_with_shards_1"))
     with (

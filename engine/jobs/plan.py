@@ -34,7 +34,7 @@ from whiffletree.engine.sampler import decode
 from whiffletree.engine.sampler.model_runner import abstract_arguments
 from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.algorithms import (
-    check_packs,
+    check_step,
     initial_state,
     pack_length,
     step_config,
@@ -128,7 +128,7 @@ def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> Ru
     mesh = make_mesh(settings.policy.mesh, devices_of(topology))
     architecture, length = adapted(architecture, settings.lora), pack_length(settings)
     check_divides(mesh, architecture)
-    check_packs(settings, mesh)
+    check_step(settings, mesh)
     dtype = train_step.compute_dtype(settings.policy.dtype, mesh)
     share = share_taken(chip := mesh.devices.flat[0])
     available = share * chip.device_memory_bytes_limit / GIB

@@ -43,7 +43,7 @@ from whiffletree.engine.runtime.session import (
 from whiffletree.engine.runtime.sft_data import Teacher
 from whiffletree.engine.runtime.weight_sync import check_same_network
 from whiffletree.engine.trainer.algorithms import (
-    check_packs,
+    check_step,
     initial_state,
     learn,
     pack_length,
@@ -309,7 +309,7 @@ def _can_save_after(error: BaseException, state: TrainState) -> bool:
 
 
 def _check(settings: TrainConfig) -> None:
-    check_packs(settings, make_mesh(settings.policy.mesh))
+    check_step(settings, make_mesh(settings.policy.mesh))
     profiled_steps(settings.profile_steps)
     if settings.assignment.group_size < 2:
         if settings.algorithm == "grpo" and not settings.shards:

@@ -1,4 +1,4 @@
-"""From a shard to updates: which rows count, with what weight, under which loss."""
+"""SFT, GRPO and PPO: how each turns a shard of episodes into updates."""
 
 import dataclasses
 import math
@@ -6,29 +6,27 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 from jax.sharding import Mesh
 
-from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.config import ObjectiveConfig, TrainConfig
 from whiffletree.engine.kernels.tree_attention import TILE
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import packs_at_once
 from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.advantages import (
-    RowNumbers,
+    ESTIMATORS,
     episode_of_row,
     generalised_advantages,
     group_advantages,
     trained_rows,
 )
 from whiffletree.engine.trainer.flops import gradient_flops, work_of
-from whiffletree.engine.trainer.losses import grpo_loss, sft_loss
-from whiffletree.engine.trainer.packing import TreeBatch, pack_tree
-from whiffletree.engine.trainer.step import CriticState, StepConfig, TrainState, Weights
-from whiffletree.proxy.errors import InputError
+from whiffletree.engine.trainer.losses import LOSSES, ZERO_WITHOUT_ADVANTAGE, rl_loss, sft_loss
+from whiffletree.engine.trainer.packing import PerTreeRow, RowNumbers, TreeBatch, pack_tree
+from whiffletree.engine.trainer.step import CriticState, PerTarget, StepConfig, TrainState, Weights
+from whiffletree.proxy.errors import InputError, suggest
 from whiffletree.rollout.shards import Shard
-from whiffletree.rollout.tree import Floats
 
 type Metrics = dict[str, float]
 
@@ -36,7 +34,7 @@ type Metrics = dict[str, float]
 class _Minibatch(NamedTuple):
     batches: list[TreeBatch]
     row_count: int
-    """What its loss is divided by. The packs may leave out rows that add nothing to the sum."""
+    """The loss is divided by this. It includes rows that add nothing and so are not packed."""
 
 
 def pack_length(settings: TrainConfig) -> int:
@@ -44,7 +42,18 @@ def pack_length(settings: TrainConfig) -> int:
     return settings.pack_tokens or math.ceil(longest / TILE) * TILE
 
 
-def check_packs(settings: TrainConfig, mesh: Mesh) -> None:
+def check_step(settings: TrainConfig, mesh: Mesh) -> None:
+    """Refuses settings under which no step could be taken, before any work is done."""
+    loss, advantage = settings.objective.loss, settings.objective.advantage
+    if loss not in LOSSES:
+        raise InputError(f"--loss={loss}: no such loss{suggest(loss, LOSSES)}")
+    if advantage not in ESTIMATORS:
+        hint = suggest(advantage, ESTIMATORS)
+        raise InputError(f"--advantage={advantage}: no such estimator{hint}")
+    if settings.algorithm == "sft" and loss != ObjectiveConfig().loss:
+        raise InputError(f"--loss={loss}: needs --algorithm=grpo or --algorithm=ppo")
+    if settings.algorithm != "grpo" and advantage != ObjectiveConfig().advantage:
+        raise InputError(f"--advantage={advantage}: needs --algorithm=grpo")
     length, longest = pack_length(settings), settings.rollouts.sampling.max_context
     grain = math.lcm(TILE, mesh.shape["sequence"])
     if length % grain or length < longest:
@@ -55,7 +64,7 @@ def check_packs(settings: TrainConfig, mesh: Mesh) -> None:
 
 
 def initial_state(model: Decoder, settings: TrainConfig, mesh: Mesh) -> TrainState:
-    """What step 1 begins with. From an `abstract_decoder`, its shapes and shardings alone."""
+    """The state before step 1. Given an `abstract_decoder`, it holds only shapes and shardings."""
     state = train_step.fresh_state(model, mesh)
     if settings.algorithm != "ppo":
         return state
@@ -86,11 +95,14 @@ def learn(
 
 
 def step_config(settings: TrainConfig, mesh: Mesh) -> StepConfig:
-    temperature = settings.rollouts.sampling.temperature
-    config = StepConfig(grpo_loss, settings.objective, temperature, mesh, settings.remat)
     if settings.algorithm == "sft":
-        config = config._replace(loss=sft_loss, temperature=1.0)
-    return config
+        return _sft_config(settings, mesh)
+    temperature = settings.rollouts.sampling.temperature
+    return StepConfig(rl_loss, settings.objective, temperature, mesh, settings.remat)
+
+
+def _sft_config(settings: TrainConfig, mesh: Mesh) -> StepConfig:
+    return StepConfig(sft_loss, settings.objective, 1.0, mesh, settings.remat)
 
 
 def sft_step(
@@ -98,7 +110,7 @@ def sft_step(
 ) -> tuple[TrainState, Metrics]:
     rows, ones = trained_rows(shard, settings.objective), np.ones_like(shard.tree.rows.logprob)
     batches = _packed(shard, rows, ones, len(rows), settings, mesh).batches
-    config = StepConfig(sft_loss, settings.objective, 1.0, mesh, settings.remat)
+    config = _sft_config(settings, mesh)
     found = train_step.gradient(
         _for_compute(state.model, settings, mesh), batches, len(rows), config
     )
@@ -111,13 +123,14 @@ def sft_step(
 def grpo_step(
     state: TrainState, shard: Shard, reference: Decoder | None, settings: TrainConfig, mesh: Mesh
 ) -> tuple[TrainState, Metrics]:
-    rows, call = trained_rows(shard, settings.objective), shard.tree.rows.call
-    advantage = group_advantages(shard, rows, settings.objective)[episode_of_row(shard)]
+    objective, call = settings.objective, shard.tree.rows.call
+    rows = trained_rows(shard, objective)
+    advantage = group_advantages(shard, rows, objective)[episode_of_row(shard)]
+    can_skip = objective.loss in ZERO_WITHOUT_ADVANTAGE and not objective.kl_weight
     minibatches = []
     for part in _split(shard, rows, settings.minibatches):
-        # Without a KL term, a row of zero advantage counts in the mean but need not be computed.
-        computed = part if settings.objective.kl_weight else part[advantage[part] != 0]
-        if not len(computed):  # one call still shows whether trainer and sampler agree
+        computed = part[advantage[part] != 0] if can_skip else part
+        if not len(computed):  # One call still shows whether trainer and sampler agree.
             computed = part[call[part] == call[part[0]]]
         minibatches.append(_packed(shard, computed, advantage, len(part), settings, mesh))
     state, metrics = _improve_policy(state, minibatches, reference, settings, mesh)
@@ -132,7 +145,7 @@ def ppo_step(
     settings: TrainConfig,
     mesh: Mesh,
 ) -> tuple[TrainState, Metrics]:
-    """The critic learns first. Advantages use its values from before it did."""
+    """Updates the critic and then the policy. Advantages use the values from before either."""
     assert state.critic is not None
     objective, config = settings.objective, step_config(settings, mesh)
     rows, values = trained_rows(shard, objective), np.zeros_like(shard.tree.rows.logprob)
@@ -140,39 +153,39 @@ def ppo_step(
     minibatches = [_packed(shard, part, values, len(part), settings, mesh) for part in parts]
     policy = _for_compute(state.model, settings, mesh) if state.critic.model.body is None else None
 
-    # At lambda = 1 the returns do not depend on the values, which can wait for a gradient's pass.
-    old = _outputs(
-        state.critic.model, minibatches, config, settings, objective.gae_lambda == 1, policy
-    )
+    # At lambda = 1 the returns do not depend on the values, so these are not all needed yet.
+    skip_first = objective.gae_lambda == 1
+    old = _outputs(state.critic.model, minibatches, config, settings, skip_first, policy)
     values = _by_row(minibatches, old, len(values))
     returns = generalised_advantages(shard, rows, values, objective) + values
-    rate = settings.critic_learning_rate
-    critic, judged, old = _descend(
-        state.critic, _given(minibatches, returns), old, rate, config, settings, policy=policy
+    rate, with_returns = settings.critic_learning_rate, _with_advantages(minibatches, returns)
+    critic, of_critic, old = _descend(
+        state.critic, with_returns, old, rate, config, settings, policy=policy
     )
     del policy
     values = _by_row(minibatches, old, len(values))
-    minibatches = _given(minibatches, generalised_advantages(shard, rows, values, objective))
+    advantages = generalised_advantages(shard, rows, values, objective)
+    minibatches = _with_advantages(minibatches, advantages)
 
     state = state._replace(critic=critic)
     learners: list[Weights] = [critic.model]
     if step > settings.critic_warmup_steps:
         state, metrics = _improve_policy(state, minibatches, reference, settings, mesh)
         learners.append(state.model)
-    else:  # one pass still shows whether trainer and sampler agree
+    else:  # One pass still shows whether trainer and sampler agree.
         model = _for_compute(state.model, settings, mesh)
         gap = train_step.gradient(model, minibatches[0].batches[:1], 1, config).metrics
         metrics = dict.fromkeys(("loss", "gradient_norm", "skipped_updates"), 0)
         metrics["logprob_gap"] = gap["logprob_gap"]
     spread = float(returns[rows].var())
     return state, metrics | _sizes(minibatches, learners * settings.epochs, mesh) | {
-        "loss": metrics["loss"] + judged["loss"],
-        "skipped_updates": metrics["skipped_updates"] + judged["skipped_updates"],
-        "value_loss": judged["loss"],
-        "value_clipped": judged["clipped"],
+        "loss": metrics["loss"] + of_critic["loss"],
+        "skipped_updates": metrics["skipped_updates"] + of_critic["skipped_updates"],
+        "value_loss": of_critic["loss"],
+        "value_clipped": of_critic["clipped"],
         "value_mean": float(values[rows].mean()),
         "explained_variance": 1 - float((returns - values)[rows].var()) / spread if spread else 0,
-        "critic_gradient_norm": judged["gradient_norm"],
+        "critic_gradient_norm": of_critic["gradient_norm"],
     }
 
 
@@ -184,13 +197,11 @@ def _improve_policy(
     mesh: Mesh,
 ) -> tuple[TrainState, Metrics]:
     config = step_config(settings, mesh)
-    reference_logprobs = (
-        None if reference is None else _outputs(reference, minibatches, config, settings, False)
-    )
-    old = _outputs(state.model, minibatches, config, settings, True)
-    return _descend(
-        state, minibatches, old, settings.learning_rate, config, settings, reference_logprobs
-    )[:2]
+    rate, reference_logprobs = settings.learning_rate, None
+    if reference is not None:
+        reference_logprobs = _outputs(reference, minibatches, config, settings, skip_first=False)
+    old = _outputs(state.model, minibatches, config, settings, skip_first=True)
+    return _descend(state, minibatches, old, rate, config, settings, reference_logprobs)[:2]
 
 
 def _outputs(
@@ -200,8 +211,12 @@ def _outputs(
     settings: TrainConfig,
     skip_first: bool,
     policy: Decoder | None = None,
-) -> list[list[Array]]:
-    """The first minibatch's gradient is taken at these very weights, and yields its outputs too."""
+) -> list[list[PerTarget]]:
+    """Log-probs or values for each batch of each minibatch.
+
+    `skip_first` leaves the first minibatch's list empty, which saves a forward pass: its gradient
+    is taken at these same weights, and yields the outputs too.
+    """
     if wanted := minibatches[skip_first:]:
         weights = _for_compute(weights, settings, config.mesh)
     found = [train_step.outputs(weights, each.batches, config, policy) for each in wanted]
@@ -211,16 +226,17 @@ def _outputs(
 def _descend[State: (TrainState, CriticState)](
     state: State,
     minibatches: Sequence[_Minibatch],
-    old: Sequence[list[Array]],
+    old: Sequence[list[PerTarget]],
     rate: float,
     config: StepConfig,
     settings: TrainConfig,
-    reference_logprobs: Sequence[list[Array]] | None = None,
+    reference_logprobs: Sequence[list[PerTarget]] | None = None,
     policy: Decoder | None = None,
-) -> tuple[State, Metrics, list[list[Array]]]:
-    """An update for each minibatch in each epoch. Also returns `old`, with its gap filled.
+) -> tuple[State, Metrics, list[list[PerTarget]]]:
+    """Takes an update for each minibatch in each epoch.
 
-    The metrics are means over the first epoch's rows, but `clipped` is the last epoch's.
+    Returns the state, the metrics, and `old` with what `_outputs` skipped filled in. The metrics
+    are means over the first epoch's rows, except that `clipped` is the last epoch's.
     """
     old, row_count = list(old), sum(each.row_count for each in minibatches)
     epochs: list[Metrics] = []
@@ -245,7 +261,7 @@ def _descend[State: (TrainState, CriticState)](
 
 
 def _split(shard: Shard, rows: RowNumbers, count: int) -> list[RowNumbers]:
-    """Runs of whole episodes, in the shard's order, in which neighbours share the most prefix."""
+    """Cuts between episodes. The shard's order is kept, since neighbours share most prefixes."""
     episode = episode_of_row(shard)[rows]
     runs = np.array_split(np.unique(episode), count)
     return [rows[np.isin(episode, run)] for run in runs if len(run)]
@@ -254,7 +270,7 @@ def _split(shard: Shard, rows: RowNumbers, count: int) -> list[RowNumbers]:
 def _packed(
     shard: Shard,
     rows: RowNumbers,
-    advantages: Floats,
+    advantages: PerTreeRow,
     row_count: int,
     settings: TrainConfig,
     mesh: Mesh,
@@ -263,8 +279,8 @@ def _packed(
     return _Minibatch(pack_tree(shard.tree, rows, advantages, *shape), row_count)
 
 
-def _given(minibatches: Sequence[_Minibatch], advantages: Floats) -> list[_Minibatch]:
-    """The same packs, with another advantage, or a return, on each row."""
+def _with_advantages(minibatches: Sequence[_Minibatch], advantages: PerTreeRow) -> list[_Minibatch]:
+    """The same packs with other advantages on their rows. The critic is given returns this way."""
 
     def refilled(batch: TreeBatch) -> TreeBatch:
         return dataclasses.replace(batch, row_advantage=advantages[batch.row] * batch.row_used)
@@ -272,8 +288,10 @@ def _given(minibatches: Sequence[_Minibatch], advantages: Floats) -> list[_Minib
     return [each._replace(batches=list(map(refilled, each.batches))) for each in minibatches]
 
 
-def _by_row(minibatches: Sequence[_Minibatch], outputs: Sequence[list[Array]], size: int) -> Floats:
-    """From the packs' targets back to the shard's rows; 0 where there is no output."""
+def _by_row(
+    minibatches: Sequence[_Minibatch], outputs: Sequence[list[PerTarget]], size: int
+) -> PerTreeRow:
+    """Maps the packs' outputs back to the shard's rows. A row that has no output gets 0."""
     values = np.zeros(size, np.float32)
     for minibatch, found in zip(minibatches, outputs, strict=True):
         for batch, per_target in zip(minibatch.batches, found, strict=False):

@@ -11,12 +11,13 @@ from jaxtyping import Array, Float
 
 from whiffletree.engine.model.decoder import Decoder, weight_table
 from whiffletree.engine.trainer.forward import tree_hidden
+from whiffletree.engine.trainer.losses.protocol import LossOutputs, PerRow
 from whiffletree.engine.trainer.packing import TreeBatch
 
 
 class Critic(NamedTuple):
     body: Decoder | None
-    """With none, the head reads the policy's hidden states, and sends no gradient into them."""
+    """Without a body, the head reads the policy's hidden states and sends no gradient into them."""
     head: Float[Array, " hidden"]
     bias: Float[Array, ""]
 
@@ -35,18 +36,13 @@ def target_values(
     if critic.body is None:
         assert policy is not None
         hidden = tree_hidden(jax.lax.stop_gradient(policy), batch, mesh, remat)
-    else:  # its routers are its own, so it does not replay the sampler's choice of experts
+    else:  # Its routers are its own, so it does not replay the sampler's choice of experts.
         hidden = tree_hidden(critic.body, dataclasses.replace(batch, routes=None), mesh, remat)
     values = jnp.einsum("ptd,d->pt", hidden, critic.head, preferred_element_type=jnp.float32)
     return jnp.take_along_axis(values + critic.bias, batch.source, axis=1)
 
 
-def value_loss(
-    value: Float[Array, "packs rows"],
-    old_value: Float[Array, "packs rows"],
-    returns: Float[Array, "packs rows"],
-    clip: float,
-) -> tuple[Float[Array, "packs rows"], dict[str, Float[Array, "packs rows"]]]:
+def value_loss(value: PerRow, old_value: PerRow, returns: PerRow, clip: float) -> LossOutputs:
     """max((V - G)^2, (clip(V, old - c, old + c) - G)^2) / 2 for the return G, and its metrics."""
     bounded = jnp.clip(value, old_value - clip, old_value + clip)
     clipped = jnp.abs(bounded - returns) > jnp.abs(value - returns)

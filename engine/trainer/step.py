@@ -3,18 +3,17 @@
 import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
-from numpy.typing import NDArray
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from whiffletree.engine.config import ObjectiveConfig, OptimiserConfig
 from whiffletree.engine.model.decoder import Decoder, completed, trainable
@@ -23,11 +22,12 @@ from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import PACKS, on_cpu, sharding
 from whiffletree.engine.trainer.critic import Critic, body_from, target_values, value_loss
 from whiffletree.engine.trainer.forward import target_logprobs
-from whiffletree.engine.trainer.losses import LossInputs
+from whiffletree.engine.trainer.losses.protocol import Loss, LossInputs, PerRow
 from whiffletree.engine.trainer.packing import TreeBatch
 
-type Loss = Callable[[LossInputs, ObjectiveConfig], tuple[Array, dict[str, Array]]]
 type Weights = Decoder | Critic
+type PerTarget = Float[Array, "packs targets"]
+type Scalar = Float[Array, ""]
 
 
 class CriticState(NamedTuple):
@@ -47,6 +47,7 @@ class StepConfig(NamedTuple):
     """What a pass over the packs needs to know besides the weights."""
 
     loss: Loss
+    """The policy's loss. A critic is always trained on `value_loss`."""
     objective: ObjectiveConfig
     temperature: float
     mesh: Mesh
@@ -56,9 +57,9 @@ class StepConfig(NamedTuple):
 class Gradient(NamedTuple):
     total: Weights
     metrics: dict[str, float]
-    """`loss` is over the step's rows; the others are means over the rows in the packs."""
-    outputs: list[Array]
-    """Of each batch's targets; from a critic, their values."""
+    """`loss` is divided by `row_count`. The others are means over the rows that were packed."""
+    outputs: list[PerTarget]
+    """For each batch, the policy's log-probs or the critic's values."""
 
 
 def compute_dtype(name: str, mesh: Mesh) -> DTypeLike:
@@ -66,7 +67,7 @@ def compute_dtype(name: str, mesh: Mesh) -> DTypeLike:
 
 
 def cast[W: Weights](model: W, dtype: DTypeLike) -> W:
-    """The same arrays, not a copy, if they have that type already."""
+    """Arrays that have the type already are not copied."""
     converted: W = jax.tree.map(lambda array: array.astype(dtype), model)
     return converted
 
@@ -76,7 +77,7 @@ def fresh_state(model: Decoder, mesh: Mesh) -> TrainState:
 
 
 def fresh_critic(policy: Decoder, separate: bool, mesh: Mesh) -> CriticState:
-    """Its head is zero, and so is every value."""
+    """A critic whose head is zero, so that every value starts at 0."""
     body = (
         body_from(policy, jnp.copy if _is_real(policy) else lambda x: x.update())
         if separate
@@ -115,20 +116,21 @@ def _zero(shape: tuple[int, ...], dtype: DTypeLike, where: NamedSharding, real: 
 
 def outputs(
     model: Weights, batches: Sequence[TreeBatch], config: StepConfig, policy: Decoder | None = None
-) -> list[Array]:
+) -> list[PerTarget]:
     """Log-probs or values of each batch's targets. `policy` is for a critic that has no body."""
     return [forward(model, policy, placement.placed(each, config.mesh), config) for each in batches]
 
 
-def fetched(array: Array) -> NDArray[Any]:
+def fetched(array: Shaped[Array, "*shape"]) -> Shaped[np.ndarray, "*shape"]:
     return np.asarray(multihost_utils.process_allgather(array, tiled=True))
 
 
-def by_row(batch: TreeBatch, per_target: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The numbers of the rows in every host's packs, and the output for each."""
-    fields = placement.placed(
-        [batch.row, batch.row_target, batch.row_used], per_target.sharding.mesh
-    )
+def by_row(
+    batch: TreeBatch, per_target: PerTarget
+) -> tuple[Int[np.ndarray, " used"], Float[np.ndarray, " used"]]:
+    """The tree's indices of the rows in all hosts' packs, and the output for each of those rows."""
+    where: Any = per_target.sharding
+    fields = placement.placed([batch.row, batch.row_target, batch.row_used], where.mesh)
     row, target, used = map(fetched, fields)
     return row[used], np.take_along_axis(fetched(per_target), target, 1)[used]
 
@@ -138,12 +140,12 @@ def gradient(
     batches: Sequence[TreeBatch],
     row_count: int,
     config: StepConfig,
-    old: Sequence[Array] | None = None,
-    reference: Sequence[Array] | None = None,
+    old: Sequence[PerTarget] | None = None,
+    reference: Sequence[PerTarget] | None = None,
     policy: Decoder | None = None,
 ) -> Gradient:
-    """With no `old` outputs the pass is on-policy, and its own serve."""
-    total, all_sums, all_logprobs, packed = zero_gradient(model), [], [], 0
+    """Sums over the batches. Without `old`, the pass is on-policy: its own outputs are the old."""
+    total, all_sums, all_outputs, packed = zero_gradient(model), [], [], 0
     for index, batch in enumerate(batches):
         placed, blank = placement.placed(
             (batch, np.zeros(batch.target.shape, np.float32)), config.mesh
@@ -152,13 +154,13 @@ def gradient(
         scalars = np.bool_(not old), np.float32(row_count)
         total, sums, found = accumulate(total, model, policy, placed, *known, *scalars, config)
         packed += int(placed.row_used.sum())
-        all_sums.append(jax.device_get(sums))  # waiting also keeps one pack in memory at a time
-        all_logprobs.append(found)
+        all_sums.append(jax.device_get(sums))  # Waiting keeps one batch in memory at a time.
+        all_outputs.append(found)
     metrics: dict[str, float] = collections.defaultdict(float)
     for sums in all_sums:
         for name, value in sums.items():
             metrics[name] += float(value) / (1 if name == "loss" else max(1, packed))
-    return Gradient(total, dict(metrics), all_logprobs)
+    return Gradient(total, dict(metrics), all_outputs)
 
 
 def update[State: (TrainState, CriticState)](
@@ -187,16 +189,18 @@ def _shardings(model: Weights, mesh: Mesh) -> Any:
 _norm = jax.jit(optax.tree.norm)
 
 
-# The three programs of a step follow. `planning` compiles them too.
+# The three programs of a step follow. `jobs.plan` compiles them too.
 @functools.partial(jax.jit, static_argnames="config")
-def forward(model: Weights, policy: Decoder | None, batch: TreeBatch, config: StepConfig) -> Array:
+def forward(
+    model: Weights, policy: Decoder | None, batch: TreeBatch, config: StepConfig
+) -> PerTarget:
     if isinstance(model, Critic):
         found = target_values(model, policy, batch, config.mesh, config.remat)
     else:
         found = target_logprobs(
             model, batch, jnp.float32(config.temperature), config.mesh, config.remat
         )
-    pinned: Array = jax.lax.with_sharding_constraint(found, sharding(config.mesh, PACKS))
+    pinned: PerTarget = jax.lax.with_sharding_constraint(found, sharding(config.mesh, PACKS))
     return pinned
 
 
@@ -206,20 +210,22 @@ def accumulate(
     model: Weights,
     policy: Decoder | None,
     batch: TreeBatch,
-    old: Array,
-    reference: Array,
-    on_policy: Array,
-    row_count: Array,
+    old: PerTarget,
+    reference: PerTarget,
+    on_policy: Bool[Array, ""],
+    row_count: Scalar,
     config: StepConfig,
-) -> tuple[Weights, dict[str, Array], Array]:
-    def of_rows(per_target: Array) -> Array:
+) -> tuple[Weights, dict[str, Scalar], PerTarget]:
+    """Adds one batch's gradient to `total`. Also returns its metrics' sums, and its outputs."""
+
+    def of_rows(per_target: PerTarget) -> PerRow:
         picked = jnp.take_along_axis(per_target, batch.row_target, axis=1)
         return jnp.where(batch.row_used, picked, 0)
 
-    def summed(per_row: Array) -> Array:
+    def summed(per_row: PerRow) -> Scalar:
         return jnp.where(batch.row_used, per_row, 0).sum()
 
-    def loss(own: Weights) -> tuple[Array, tuple[dict[str, Array], Array]]:
+    def loss(own: Weights) -> tuple[Scalar, tuple[dict[str, Scalar], PerTarget]]:
         found = forward(completed(own, model), policy, batch, config)
         before = jnp.where(on_policy, jax.lax.stop_gradient(found), old)
         if isinstance(model, Critic):
@@ -248,8 +254,8 @@ def apply(
     model: Weights,
     moments: Any,
     total: Weights,
-    rate: Array,
-    scale: Array,
+    rate: Scalar,
+    scale: Scalar,
     optimiser: OptimiserConfig,
 ) -> tuple[Weights, Any]:
     adam = optax.scale_by_adam(optimiser.adam_beta1, optimiser.adam_beta2)

@@ -42,6 +42,8 @@ _WHEN_ABSENT = {
     "minibatches": 1,
     "drop_dead_leaves": False,
     "max_leaves": 0,
+    "loss": "clipped",
+    "advantage": "standardised",
 }
 """How a run was trained whose settings lack these flags. A resume must not change them unseen."""
 

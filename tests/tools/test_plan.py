@@ -12,7 +12,7 @@ from whiffletree.engine.jobs.plan import model_flops
 from whiffletree.engine.model.decoder import weight_table
 from whiffletree.engine.model.hf_io import check_divides
 from whiffletree.engine.parallel.mesh import make_mesh
-from whiffletree.engine.trainer.algorithms import check_packs
+from whiffletree.engine.trainer.algorithms import check_step
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy.errors import InputError
@@ -45,7 +45,7 @@ def test_a_preset_ships_its_models_sizes_and_suits_4_or_8_devices(
         mesh = make_mesh(settings.policy.mesh, devices[:count])
         assert mesh.size == count
         check_divides(mesh, architecture)
-        check_packs(settings, mesh)
+        check_step(settings, mesh)
     with pytest.raises(InputError, match="needs a multiple of 4 devices, found 1; --mesh=fsdp=-1"):
         make_mesh(settings.policy.mesh, devices[:1])
 

@@ -14,7 +14,7 @@ from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.advantages import episode_of_row, group_advantages, trained_rows
 from whiffletree.engine.trainer.algorithms import grpo_step, sft_step
 from whiffletree.engine.trainer.forward import target_logprobs
-from whiffletree.engine.trainer.losses import LossInputs, grpo_loss
+from whiffletree.engine.trainer.losses import LossInputs, rl_loss
 from whiffletree.engine.trainer.packing import ROWS_PER_TOKEN, pack_tree
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import SamplingConfig
@@ -48,7 +48,7 @@ def tree_grpo(episodes, mesh, length, remat=True, dtype="float32"):
     rows = trained_rows(shard, ObjectiveConfig())
     advantage = group_advantages(shard, rows, ObjectiveConfig())[episode_of_row(shard)]
     batches = pack_tree(shard.tree, rows, advantage, length, packs_at_once(mesh))
-    config = train_step.StepConfig(grpo_loss, ObjectiveConfig(), TEMPERATURE, mesh, remat)
+    config = train_step.StepConfig(rl_loss, ObjectiveConfig(), TEMPERATURE, mesh, remat)
     found = train_step.gradient(model, batches, len(rows), config)
     # Rows are told apart by their sampler log-probs, which are distinct.
     by_row = {}
@@ -171,7 +171,7 @@ def test_later_epochs_are_clipped_and_the_kl_is_taken_from_the_reference():
 )
 def test_the_clip_is_asymmetric_and_the_weight_is_capped(ratio, mismatch, advantage, loss, slope):
     def of(logprob):
-        return grpo_loss(
+        return rl_loss(
             LossInputs(logprob, 0.0, -np.log(mismatch), 0.0, advantage), ObjectiveConfig()
         )[0]
 
