@@ -29,7 +29,7 @@ MAY_ALWAYS_CHANGE = (
     *("keep_files", "keep_file_bytes", "built_images"),
     *SGLangConfig.__struct_fields__,
 )
-"""When a run is resumed: these say where it runs, not what it does."""
+"""A resumed run may change these flags, since they say where it runs and not what it does."""
 
 
 def _says(text: str) -> Meta:
@@ -37,107 +37,199 @@ def _says(text: str) -> Meta:
 
 
 class ObjectiveConfig(Struct, frozen=True, kw_only=True):
-    loss: Annotated[str, _says("The name of the policy's loss under GRPO and PPO.")] = "clipped"
+    loss: Annotated[str, _says("GRPO and PPO train on the loss of this name.")] = "clipped"
     advantage: Annotated[
-        str, _says("The name of the estimator that turns a group's rewards into GRPO's advantages.")
+        str, _says("GRPO turns each group's rewards into advantages by the estimator of this name.")
     ] = "standardised"
-    clip_low: Annotated[_Fraction, _says("The ratio is clipped at 1 minus this.")] = 0.2
-    clip_high: Annotated[_Weight, _says("The ratio is clipped at 1 plus this.")] = 0.28
-    importance_cap: Annotated[_Rate, _says("Cap on the trainer-to-sampler weight.")] = 2.0
-    kl_weight: Annotated[_Weight, _says("Weight of the KL from the reference policy.")] = 0.0
-    gamma: Annotated[_Share, _says("PPO's discount for each sampled token.")] = 1.0
-    gae_lambda: Annotated[_Share, _says("Below 1, PPO trusts its critic's later values.")] = 1.0
-    value_clip: Annotated[_Rate, _says("How far a step may pull the critic's values.")] = 0.5
-    length_penalty: Annotated[_Weight, _says("Taken off the reward per sampled token.")] = 0.0
-    tool_call_penalty: Annotated[_Weight, _says("Taken off the reward per tool call.")] = 0.0
+    clip_low: Annotated[
+        _Fraction, _says("The ratio of new to old probability is clipped below at 1 minus this.")
+    ] = 0.2
+    clip_high: Annotated[
+        _Weight, _says("The ratio of new to old probability is clipped above at 1 plus this.")
+    ] = 0.28
+    importance_cap: Annotated[
+        _Rate, _says("The importance weight, trainer over sampler, is capped at this value.")
+    ] = 2.0
+    kl_weight: Annotated[
+        _Weight, _says("The loss adds this multiple of the KL from the reference policy.")
+    ] = 0.0
+    gamma: Annotated[
+        _Share, _says("PPO discounts the reward by this factor for each sampled token.")
+    ] = 1.0
+    gae_lambda: Annotated[
+        _Share, _says("PPO's GAE has this lambda; a lower one relies more on the critic.")
+    ] = 1.0
+    value_clip: Annotated[
+        _Rate, _says("PPO's value loss is clipped at this distance from the old values.")
+    ] = 0.5
+    length_penalty: Annotated[
+        _Weight, _says("This much is taken off an episode's reward for each sampled token.")
+    ] = 0.0
+    tool_call_penalty: Annotated[
+        _Weight, _says("This much is taken off an episode's reward for each tool call.")
+    ] = 0.0
     filters: Filters = Filters()
 
 
 class OptimiserConfig(Struct, frozen=True, kw_only=True):
-    adam_beta1: Annotated[_Fraction, _says("Decay of Adam's mean.")] = 0.9
-    adam_beta2: Annotated[_Fraction, _says("Decay of Adam's variance.")] = 0.98
-    weight_decay: Annotated[_Weight, _says("Decoupled weight decay.")] = 0.0
-    max_gradient_norm: Annotated[_Rate, _says("Larger gradients are scaled to this.")] = 1.0
+    adam_beta1: Annotated[
+        _Fraction, _says("AdamW's average of the gradient decays by this factor.")
+    ] = 0.9
+    adam_beta2: Annotated[
+        _Fraction, _says("AdamW's average of the squared gradient decays by this factor.")
+    ] = 0.98
+    weight_decay: Annotated[
+        _Weight, _says("AdamW shrinks each weight by this share, times the learning rate.")
+    ] = 0.0
+    max_gradient_norm: Annotated[
+        _Rate, _says("A gradient with a larger global norm is scaled down to this norm.")
+    ] = 1.0
 
 
 class LoraConfig(Struct, frozen=True, kw_only=True):
-    lora_rank: Annotated[_Count, _says("Above 0, only a LoRA adapter of this rank is trained.")] = 0
-    lora_alpha: Annotated[_Weight, _says("Scales it by alpha / rank; 0 for twice the rank.")] = 0.0
-    lora_targets: Annotated[str, _says("As q_proj,v_proj. Unset, all that can take one.")] = ""
+    lora_rank: Annotated[
+        _Count, _says("A LoRA adapter of this rank is trained; with 0, the whole model is.")
+    ] = 0
+    lora_alpha: Annotated[
+        _Weight, _says("The LoRA adapter is scaled by this over its rank; 0 means twice the rank.")
+    ] = 0.0
+    lora_targets: Annotated[
+        str, _says("LoRA adapts these modules, such as q_proj,v_proj, or all it can if unset.")
+    ] = ""
 
 
 class PolicyConfig(Struct, frozen=True, kw_only=True):
-    model: Annotated[str, _says("A hub name, a Hugging Face folder, or `tiny`.")] = ""
+    model: Annotated[
+        str, _says("The model is this hub name or Hugging Face folder, or the toy `tiny`.")
+    ] = ""
     mesh: Annotated[
-        str, _says("Sizes of data, fsdp, expert, sequence and tensor, as fsdp=-1,tensor=2.")
+        str,
+        _says(
+            "The device mesh has these sizes along data, fsdp, expert, sequence and tensor, "
+            "written as fsdp=-1,tensor=2. A size of -1 takes the devices that are left."
+        ),
     ] = ""
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16"],
-        _says("Compute type; auto is bfloat16 on accelerators and float32 on a CPU."),
+        _says(
+            "The model computes in this type; auto is bfloat16 on accelerators and float32 on a "
+            "CPU."
+        ),
     ] = "auto"
-    thinking: Annotated[bool, _says("False closes the model's reasoning in each prompt.")] = True
+    thinking: Annotated[
+        bool,
+        _says("The model may reason before it answers; false closes its reasoning in each prompt."),
+    ] = True
     chat_template: Annotated[
         Literal["auto", "chatml"],
-        _says("auto keeps a model's template if it has a tool format; chatml replaces it by ours."),
+        _says(
+            "With auto, a model keeps its own chat template if that supports tools; chatml always "
+            "replaces it with whiffletree's."
+        ),
     ] = "auto"
-    cache_tokens: Annotated[_Size, _says("Tokens in the sampler's key-value cache.")] = 65536
+    cache_tokens: Annotated[
+        _Size, _says("The embedded sampler's KV cache holds this many tokens.")
+    ] = 65536
 
 
 class HostsConfig(Struct, frozen=True, kw_only=True):
     coordinator: Annotated[
-        str, _says("For several hosts: process 0's HOST:PORT, or `auto` on Cloud TPU and Slurm.")
+        str,
+        _says(
+            "Several hosts meet at this HOST:PORT of process 0; `auto` finds it on Cloud TPU and "
+            "Slurm."
+        ),
     ] = ""
-    process_count: Annotated[_Size, _says("How many processes meet at the coordinator.")] = 1
-    process_index: Annotated[_Count, _says("Which of them this is, from 0.")] = 0
+    process_count: Annotated[_Size, _says("This many processes meet at --coordinator.")] = 1
+    process_index: Annotated[
+        _Count,
+        _says("This process has this index, from 0, among those that meet at --coordinator."),
+    ] = 0
 
 
 class RunConfig(Struct, frozen=True, kw_only=True):
     """What `train`, `collect` and `evaluate` share."""
 
-    run_dir: Annotated[str, _says("The run's folder. The same command resumes it.")] = ""
-    tasks: Annotated[str, _says("`builtin`, a file, a folder, hf:NAME or file.py:function.")] = (
-        "builtin"
-    )
-    space: Annotated[str, _says("file.py:name of a harness space of your own.")] = ""
-    seed: Annotated[_Count, _says("Seeds the order of tasks and all sampling.")] = 0
-    ray_address: Annotated[str, _says("A Ray cluster on which to run the episodes.")] = ""
+    run_dir: Annotated[
+        str, _says("The run is stored in this folder, and the same command resumes it.")
+    ] = ""
+    tasks: Annotated[
+        str,
+        _says(
+            "Tasks come from this source: `builtin`, a file, a folder, hf:NAME or file.py:function."
+        ),
+    ] = "builtin"
+    space: Annotated[
+        str, _says("A harness space of your own is loaded from this file.py:name.")
+    ] = ""
+    seed: Annotated[_Count, _says("This seeds the order of the tasks and all sampling.")] = 0
+    ray_address: Annotated[
+        str,
+        _says(
+            "Episodes run on the Ray cluster at this address, or on this machine if it is unset."
+        ),
+    ] = ""
     policy: PolicyConfig = PolicyConfig()
     servers: SGLangConfig = SGLangConfig()
     rollouts: RolloutConfig = RolloutConfig()
     judging: JudgeConfig = JudgeConfig()
 
 
-type _EvalEpisodes = Annotated[_Count, _says("Episodes in each evaluation, on held-out tasks.")]
+type _EvalEpisodes = Annotated[
+    _Count, _says("Each evaluation runs this many episodes on held-out tasks.")
+]
 
 
 class EvalConfig(RunConfig, frozen=True, kw_only=True):
     harnesses: Annotated[
-        str, _says("Sets, ids, CLIs or files. Unset, held_out and those that a run trained in.")
+        str,
+        _says(
+            "The model is evaluated in these harnesses: sets, ids, CLIs or files, separated by "
+            "commas. If unset, they are the set held_out and those that its run trained in."
+        ),
     ] = ""
     eval_episodes: _EvalEpisodes = 144
     eval_tasks: Annotated[
         _Count,
-        _says("Use a sample of so many tasks, so that each meets more harnesses; 0 for all."),
+        _says(
+            "The evaluation draws only this many tasks, so that each meets more harnesses; 0 takes "
+            "all."
+        ),
     ] = 0
-    attempts: Annotated[_Size, _says("Runs each of --eval_episodes so often, for pass@k.")] = 1
-    against: Annotated[str, _says("A run, or an evaluation's shard, to compare with.")] = ""
-    behaviours: Annotated[bool, _says("If a judge is named, it marks six behaviours.")] = True
+    attempts: Annotated[
+        _Size, _says("Each of the --eval_episodes is run this many times, which gives pass@k.")
+    ] = 1
+    against: Annotated[
+        str, _says("The scores are compared with those of this run, or of this evaluation's shard.")
+    ] = ""
+    behaviours: Annotated[
+        bool, _says("If --judge_url names a judge, it marks each episode for six behaviours.")
+    ] = True
     relaying: EndpointConfig = EndpointConfig()
 
 
 class CollectConfig(RunConfig, frozen=True, kw_only=True):
     harnesses: Annotated[
-        str, _says("Sampled in: sets, ids, random:N, CLIs or files, comma-separated.")
+        str,
+        _says(
+            "Episodes are sampled in these harnesses: sets, ids, random:N, CLIs or files, "
+            "separated by commas."
+        ),
     ] = "train"
-    steps: Annotated[_Count, _says("Batches of episodes; in training, a step for each.")] = 300
+    steps: Annotated[
+        _Count, _says("The run has this many batches of episodes; training takes one step on each.")
+    ] = 300
     assignment: Assignment = Assignment()
     batching: SchedulerConfig = SchedulerConfig()
 
 
 class TrainConfig(CollectConfig, frozen=True, kw_only=True):
-    shards: Annotated[str, _says("A run whose stored episodes to learn from.")] = ""
+    shards: Annotated[
+        str,
+        _says("Training learns from the episodes stored in this run folder, instead of sampling."),
+    ] = ""
     repeat_shards: Annotated[
-        bool, _says("With --shards, go back to the first batch after the last one.")
+        bool, _says("With --shards, training goes back to the first batch after the last one.")
     ] = False
     sft_min_reward: Annotated[
         float, _says("With --shards, SFT imitates only episodes with at least this reward.")
@@ -145,38 +237,91 @@ class TrainConfig(CollectConfig, frozen=True, kw_only=True):
     eval_episodes: _EvalEpisodes = 144
     eval_harnesses: Annotated[
         str,
-        _says("Harnesses to evaluate in. Unset, held_out and those named in --harnesses."),
+        _says(
+            "Evaluations run in these harnesses. If unset, they are the set held_out and, unless "
+            "it is `train`, what --harnesses names."
+        ),
     ] = ""
-    eval_every: Annotated[_Count, _says("Steps between evaluations; 0 for first and last.")] = 0
-    algorithm: Annotated[Literal["grpo", "ppo", "sft"], _says("What each step does.")] = "grpo"
-    learning_rate: Annotated[_Rate, _says("Of the algorithm's steps.")] = 1e-6
-    epochs: Annotated[_Size, _says("Times that GRPO or PPO goes through each batch.")] = 1
-    minibatches: Annotated[_Size, _says("Updates in each epoch, on a share of the episodes.")] = 1
-    critic: Annotated[
-        Literal["separate", "head"], _says("PPO's: a copy of the policy, or a head on it.")
-    ] = "separate"
-    critic_learning_rate: Annotated[_Rate, _says("Of the critic's own optimiser.")] = 1e-5
-    critic_warmup_steps: Annotated[_Count, _says("First steps, which train only the critic.")] = 0
-    warm_start_steps: Annotated[_Count, _says("SFT steps on reference solutions, first.")] = 0
-    warm_start_learning_rate: Annotated[_Rate, _says("Falls linearly over those steps.")] = 1e-5
-    demonstrations_per_step: Annotated[_Size, _says("Episodes in each SFT step.")] = 16
-    pack_tokens: Annotated[
-        _Count, _says("Tokens on a device at once, a multiple of 128; 0 for --max_context.")
+    eval_every: Annotated[
+        _Count,
+        _says(
+            "The model is evaluated after every so many steps; with 0, only before and after "
+            "training."
+        ),
     ] = 0
-    remat: Annotated[bool, _says("Recompute layers in the backward pass, to save memory.")] = True
-    profile_steps: Annotated[str, _says("Steps to capture a JAX profile of, as 3,10.")] = ""
-    checkpoint_every: Annotated[_Size, _says("Steps between checkpoints.")] = 20
-    keep_checkpoints: Annotated[_Size, _says("How many of the latest are kept.")] = 2
-    keep_shards: Annotated[_Count, _says("Latest steps whose shards are kept; 0 for all.")] = 0
+    algorithm: Annotated[
+        Literal["grpo", "ppo", "sft"], _says("The model is trained by this algorithm.")
+    ] = "grpo"
+    learning_rate: Annotated[
+        _Rate, _says("The policy is trained at this learning rate, after any warm start.")
+    ] = 1e-6
+    epochs: Annotated[_Size, _says("GRPO and PPO go through each batch this many times.")] = 1
+    minibatches: Annotated[
+        _Size,
+        _says("GRPO and PPO cut a batch's episodes into this many parts, and update once on each."),
+    ] = 1
+    critic: Annotated[
+        Literal["separate", "head"],
+        _says("PPO's critic is a separate copy of the policy, or only a value head on the policy."),
+    ] = "separate"
+    critic_learning_rate: Annotated[
+        _Rate, _says("PPO's critic is trained at this learning rate.")
+    ] = 1e-5
+    critic_warmup_steps: Annotated[
+        _Count, _says("PPO trains only its critic for this many of the first --steps.")
+    ] = 0
+    warm_start_steps: Annotated[
+        _Count,
+        _says(
+            "Training begins with this many extra steps of SFT on the tasks' reference solutions."
+        ),
+    ] = 0
+    warm_start_learning_rate: Annotated[
+        _Rate, _says("The warm start begins at this learning rate, which falls linearly towards 0.")
+    ] = 1e-5
+    demonstrations_per_step: Annotated[
+        _Size, _says("Each step of SFT on reference solutions has this many episodes.")
+    ] = 16
+    pack_tokens: Annotated[
+        _Count,
+        _says(
+            "Trees are cut into packs of this many tokens, a multiple of 128; 0 makes a pack just "
+            "long enough for --max_context."
+        ),
+    ] = 0
+    remat: Annotated[
+        bool, _says("Layers are recomputed in the backward pass, which saves memory.")
+    ] = True
+    profile_steps: Annotated[
+        str, _says("A JAX profile is captured of each of these steps, written as 3,10.")
+    ] = ""
+    checkpoint_every: Annotated[
+        _Size, _says("A checkpoint is saved after every so many steps.")
+    ] = 20
+    keep_checkpoints: Annotated[
+        _Size,
+        _says(
+            "This many of the latest checkpoints are kept, besides the best and each finished "
+            "model."
+        ),
+    ] = 2
+    keep_shards: Annotated[
+        _Count, _says("The episodes of this many of the latest steps are kept; 0 keeps all.")
+    ] = 0
     probe_tolerance: Annotated[
         _Weight,
         _says(
-            "How far the sampler's log-probs may be from the trainer's before the run stops; "
-            "0 means 0.001, or 0.5 in bfloat16."
+            "The run stops if the sampler's log-probs are further than this from the trainer's; 0 "
+            "means 0.001, or 0.5 in bfloat16."
         ),
     ] = 0.0
-    export_dtype: Annotated[StoredType, _says("bfloat16 rounds small updates away.")] = "float32"
-    export_as: Annotated[ExportForm, _says("With LoRA: a whole model, or for PEFT.")] = "merged"
+    export_dtype: Annotated[
+        StoredType,
+        _says("The exported weights have this type; bfloat16 rounds small updates away."),
+    ] = "float32"
+    export_as: Annotated[
+        ExportForm, _says("A LoRA run is exported as a merged model, or as an adapter for PEFT.")
+    ] = "merged"
     lora: LoraConfig = LoraConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     optimiser: OptimiserConfig = OptimiserConfig()
@@ -184,10 +329,18 @@ class TrainConfig(CollectConfig, frozen=True, kw_only=True):
 
 
 class ServeConfig(Struct, frozen=True, kw_only=True):
-    run_dir: Annotated[str, _says("Where finished episodes are stored.")] = "runs/serve"
-    host: Annotated[str, _says("Beyond loopback, the control routes need a token.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), _says("0 picks a free one.")] = 8000
-    seed: Annotated[_Count, _says("Seeds all sampling.")] = 0
+    run_dir: Annotated[str, _says("Finished episodes are stored in this folder.")] = "runs/serve"
+    host: Annotated[
+        str,
+        _says(
+            "The server listens on this address. Unless it is loopback, the control routes need a "
+            "token."
+        ),
+    ] = "127.0.0.1"
+    port: Annotated[
+        int, Meta(ge=0, le=65535), _says("The server listens on this port; 0 picks a free one.")
+    ] = 8000
+    seed: Annotated[_Count, _says("This seeds all sampling.")] = 0
     finish_seconds: Annotated[
         _Rate, _says("An episode expires if it is not finished this long after its time is up.")
     ] = 3600.0
