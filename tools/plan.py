@@ -42,7 +42,7 @@ def _plan(flags: _Flags) -> None:
         raise InputError(f"--topology: {HINT}")
     devices_of(flags.topology)  # before the seconds that reading a model takes
     if flags.rollouts.cli_max_context:
-        from whiffletree.engine.runtime.session import fitted_to, harnesses_of
+        from whiffletree.engine.runtime.preflight import fitted_to, harnesses_of
 
         named = f"{flags.harnesses},{flags.eval_harnesses}"
         flags = fitted_to(harnesses_of("harnesses", named, flags), flags)

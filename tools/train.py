@@ -13,18 +13,18 @@ from whiffletree.tools.script import run_script
 
 def _train(settings: TrainConfig) -> None:
     """Trains a model through harnesses, then exports it. The same command resumes a run."""
-    from whiffletree.engine.jobs import train as train_job
-    from whiffletree.engine.parallel import (
-        multihost,  # only now, so that help and flag errors are quick
-    )
+    from whiffletree.engine.jobs.train import train  # here, so that help and flag errors are quick
+    from whiffletree.engine.parallel import multihost
 
-    if evaluations := train_job.train(settings, Terminal()):
+    evaluations = train(settings, Terminal())
+    if not multihost.leads():
+        return
+    if evaluations:
         print_table(
             ["stage", "step", *SCORE_COLUMNS, "paired gain (95%)"],
             ([e.stage, str(e.step), *score_cells(e), _gain_cell(e.gain)] for e in evaluations),
         )
-    if multihost.leads():
-        print(f"The model is in {shlex.quote(os.path.join(settings.run_dir, 'export'))}")
+    print(f"The model is in {shlex.quote(os.path.join(settings.run_dir, 'export'))}")
 
 
 def _gain_cell(gain: StageGain | None) -> str:

@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from whiffletree.engine.config import MAY_ALWAYS_CHANGE, EvalConfig
 from whiffletree.engine.runtime.preflight import (
-    Progress,
     checked_tasks,
     evaluated_in,
     fitted_to,
@@ -16,30 +15,25 @@ from whiffletree.engine.runtime.preflight import (
     held_out_of,
     trained_in,
 )
+from whiffletree.engine.runtime.progress import Progress
+from whiffletree.engine.runtime.session import Session, open_endpoint
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space
-from whiffletree.proxy.api_client import ApiClient
 from whiffletree.proxy.errors import InputError
-from whiffletree.proxy.relay import EstimatingRenderer
-from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.eval.batch_metrics import report_failures
 from whiffletree.rollout.eval.behaviours import label_behaviours
 from whiffletree.rollout.eval.comparison import compare, refuse_edited
 from whiffletree.rollout.eval.reports import baseline
 from whiffletree.rollout.eval.scores import Evaluation, evaluation, shard_name
 from whiffletree.rollout.execution.assignment import evaluation_in
-from whiffletree.rollout.execution.event_loop import EventLoopThread, open_event_loop
 from whiffletree.rollout.execution.journal import Journal
-from whiffletree.rollout.execution.runner import Job, Runner, all_of
+from whiffletree.rollout.execution.runner import all_of
 from whiffletree.rollout.filesystem import names_in, place_of
 from whiffletree.rollout.shards import write_shard
 from whiffletree.rollout.store.run_folder import RunFolder, flattened
-from whiffletree.rollout.task import TaskSet
 from whiffletree.rollout.tasks.identity import content_digest
 
 log = logging.getLogger(__name__)
-
-type _Opened = tuple[RunFolder, EventLoopThread, Callable[[Job], Awaitable[Episode]]]
 
 _WEIGHTS = ("*.safetensors", "export/*.safetensors", "checkpoints/*/_CHECKPOINT_METADATA")
 _MAY_CHANGE = (
@@ -49,8 +43,8 @@ _MAY_CHANGE = (
 
 
 def evaluate(settings: EvalConfig, progress: Progress) -> Evaluation:
-    """A stopped evaluation goes on. After a finished one it samples again, since the weights
-    behind a name may have changed, and keeps both."""
+    """The same command resumes a stopped evaluation. After a finished one it adds another, since
+    the weights behind a model's name may have changed."""
     _check(settings)
     trained = "" if settings.harnesses else _trained_in(settings.policy.model)
     settings = replace(settings, harnesses=settings.harnesses or evaluated_in(trained))
@@ -61,10 +55,9 @@ def evaluate(settings: EvalConfig, progress: Progress) -> Evaluation:
     jobs = evaluation_in(own, chosen, through, count, settings.seed, settings.attempts)
     digests = {job.task.id: job.task.digest or content_digest(job.task) for job in jobs}
     refuse_edited(settings.against, before, digests)
-    relayed = settings.relaying.endpoint
-    opening = _relayed(settings) if relayed else _loaded(settings, tasks, through, progress)
-    with opening as (folder, background, run_episode):
-        journal = Journal(folder, _subject(settings, digests), run_episode)
+    with _opened(settings, through, progress) as session:
+        folder, background = session.folder, session.background
+        journal = Journal(folder, _subject(settings, digests), session.run_episode)
         with progress.counting("evaluation", len(jobs)) as advance:
             episodes = background.wait(all_of(map(journal.run, range(len(jobs)), jobs), advance))
         report_failures(episodes)
@@ -85,7 +78,8 @@ def evaluate(settings: EvalConfig, progress: Progress) -> Evaluation:
 
 
 def _trained_in(model: str) -> str:
-    """If the model is a run, or lies in one. Code that a folder names is never loaded unasked."""
+    """The harnesses that the model was trained in, if it is a run or lies in one. Those that need
+    the user's code are left out, since a folder must not get code loaded unasked."""
     place = place_of(model)
     runs = (RunFolder(each) for each in (place, place.parent, place.parent.parent))
     if not (model and names_in(place) and (run := next((r for r in runs if r.is_begun()), None))):
@@ -121,27 +115,20 @@ def _check(settings: EvalConfig) -> None:
 
 
 @contextlib.contextmanager
-def _loaded(
-    settings: EvalConfig, tasks: TaskSet, through: Sequence[Harness], progress: Progress
-) -> Iterator[_Opened]:
-    from whiffletree.engine.runtime.export import loadable
-    from whiffletree.engine.runtime.session import workbench
+def _opened(
+    settings: EvalConfig, harnesses: Sequence[Harness], progress: Progress
+) -> Iterator[Session]:
+    if settings.relaying.endpoint:
+        with open_endpoint("evaluate", settings, _MAY_CHANGE, settings.relaying, progress) as found:
+            yield found
+        return
+    from whiffletree.engine.runtime.export import loadable  # these two import JAX
+    from whiffletree.engine.runtime.fixed_model import open_fixed_model
 
     with (
         loadable(settings.policy.model) as weights,
-        workbench("evaluate", settings, tasks, through, progress, _MAY_CHANGE, weights) as bench,
+        open_fixed_model(
+            "evaluate", settings, _MAY_CHANGE, harnesses, progress, weights=weights
+        ) as session,
     ):
-        yield bench.folder, bench.background, bench.run_episode
-
-
-@contextlib.contextmanager
-def _relayed(settings: EvalConfig) -> Iterator[_Opened]:
-    client = ApiClient(settings.relaying, settings.policy.model)
-    folder = RunFolder(settings.run_dir)
-    with (
-        open_event_loop() as background,
-        folder.claimed("evaluate", flattened(settings), (*MAY_ALWAYS_CHANGE, *_MAY_CHANGE)),
-        background.holding(client.connected()),
-        background.holding(Runner(EstimatingRenderer(), settings.rollouts).opened()) as run,
-    ):
-        yield folder, background, lambda job: run(job, client)
+        yield session

@@ -1,26 +1,26 @@
 """Gives the improvement loop its model: the embedded sampler, SGLang servers or an endpoint."""
 
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
 from msgspec.structs import replace
 
 from whiffletree.engine.config import MAY_ALWAYS_CHANGE, RunConfig
-from whiffletree.engine.runtime.preflight import Progress, fitted_to
+from whiffletree.engine.runtime.preflight import check_runnable, fitted_to
+from whiffletree.engine.runtime.progress import Progress
+from whiffletree.engine.runtime.session import Session, open_endpoint
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import harness_of, load_space
 from whiffletree.harness_space.units.unit import REGRESSION
-from whiffletree.proxy.api_client import ApiClient, EndpointConfig
+from whiffletree.proxy.api_client import EndpointConfig
 from whiffletree.proxy.errors import InputError
-from whiffletree.proxy.relay import EstimatingRenderer
 from whiffletree.rollout.episode import Episode
-from whiffletree.rollout.execution.event_loop import EventLoopThread, open_event_loop
-from whiffletree.rollout.execution.runner import Job, Runner, all_of, check_ready, refuse_unrunnable
+from whiffletree.rollout.execution.runner import Job
 from whiffletree.rollout.improve.digests import digest, files_digest, source_digest
 from whiffletree.rollout.improve.trials import TrialSetup
 from whiffletree.rollout.improve.unit_store import UnitStore, run_name
-from whiffletree.rollout.store.run_folder import RunFolder, flattened
-from whiffletree.rollout.task import TaskSet
+from whiffletree.rollout.store.run_folder import flattened
 from whiffletree.rollout.tasks import load_tasks
 
 _NO_BEARING = {
@@ -75,26 +75,19 @@ def open_trial_setup(
     if store.unit.text(REGRESSION).strip():
         listed = load_tasks(str(store.unit.path / REGRESSION), settings.judging)
         cases = [*listed.train, *listed.held_out]
-    # Of tasks made on demand, the first stands for all.
-    splits = [s if isinstance(s, list | tuple) else s[:1] for s in (tasks.train, tasks.held_out)]
-    some = [task for split in (*splits, cases) for task in split]
-    if settings.ray_address:  # each worker checks its own machine
-        refuse_unrunnable(some, [], settings.rollouts.sandbox)
-    else:
-        check_ready(some, harnesses, settings.rollouts)
+    check_runnable([tasks.train, tasks.held_out, cases], harnesses, settings)
     hashes = conditions(store, settings)
     run_dir = str(store.run(run_name(**hashes)).path)
     settings = replace(fitted_to(harnesses, settings), run_dir=run_dir)
-    with _opened(settings, tasks, harnesses, progress) as (background, run_episode):
+    with _opened(settings, harnesses, progress) as session:
 
         def sample(name: str, jobs: Sequence[Job]) -> list[Episode]:
-            background.check_stop()
-            with progress.counting(name, len(jobs)) as advance:
-                return background.wait(all_of(map(run_episode, jobs), advance))
+            session.background.check_stop()
+            return session.run(name, jobs)
 
         yield TrialSetup(
             sample=sample,
-            wait=background.wait,
+            wait=session.background.wait,
             tasks=tasks,
             cases=cases,
             tasks_digest=tasks_digest,
@@ -105,25 +98,15 @@ def open_trial_setup(
         )
 
 
-@contextlib.contextmanager
 def _opened(
-    settings: ImproveConfig, tasks: TaskSet, harnesses: Sequence[Harness], progress: Progress
-) -> Iterator[tuple[EventLoopThread, Callable[[Job], Awaitable[Episode]]]]:
-    flags = flattened(settings)  # any may change: the folder is named for those that may not
-    if not settings.relaying.endpoint:
-        from whiffletree.engine.runtime.session import workbench  # which starts JAX
+    settings: ImproveConfig, harnesses: Sequence[Harness], progress: Progress
+) -> AbstractContextManager[Session]:
+    flags = flattened(settings)  # all may change, since the folder is named after those that matter
+    if settings.relaying.endpoint:
+        return open_endpoint("improve", settings, flags, settings.relaying, progress)
+    from whiffletree.engine.runtime.fixed_model import open_fixed_model  # which imports JAX
 
-        with workbench("improve", settings, tasks, harnesses, progress, list(flags)) as bench:
-            yield bench.background, bench.run_episode
-        return
-    client = ApiClient(settings.relaying, settings.policy.model)
-    with (
-        open_event_loop() as background,
-        RunFolder(settings.run_dir).claimed("improve", flags, flags),
-        background.holding(client.connected()),
-        background.holding(Runner(EstimatingRenderer(), settings.rollouts).opened()) as run,
-    ):
-        yield background, lambda job: run(job, client)
+    return open_fixed_model("improve", settings, flags, harnesses, progress)
 
 
 def _incumbent(store: UnitStore, settings: ImproveConfig) -> Harness:

@@ -10,7 +10,14 @@ from msgspec.structs import replace
 
 from whiffletree.engine.config import MAY_ALWAYS_CHANGE, TrainConfig
 from whiffletree.engine.jobs.study_plan import Part, SeedPlan, StudyConfig, plan_seed
-from whiffletree.engine.runtime.preflight import Progress, checked_tasks, fitted_to, harnesses_of
+from whiffletree.engine.runtime.preflight import (
+    checked_tasks,
+    fitted_to,
+    harnesses_of,
+    tasks_digest,
+)
+from whiffletree.engine.runtime.progress import Progress
+from whiffletree.engine.runtime.session import claim, open_session
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.reports import StoredEvaluation
 from whiffletree.rollout.eval.study.plot import plot
@@ -22,10 +29,11 @@ from whiffletree.rollout.eval.study.results import (
     read_study,
     write_study,
 )
+from whiffletree.rollout.execution.event_loop import open_event_loop
+from whiffletree.rollout.execution.runner import Runner
 from whiffletree.rollout.filesystem import remove_folder, write_whole
 from whiffletree.rollout.store.run_folder import RunFolder, flattened
 from whiffletree.rollout.task import TaskSet
-from whiffletree.rollout.tasks.identity import digest_of_all
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +53,7 @@ def run_study(settings: StudyConfig, progress: Progress) -> Study:
         planned_seeds=seeds,
         protocol={name: value for name, value in flags.items() if name not in _MAY_CHANGE},
         tasks_sha256=_ids_digest(tasks),
-        content_sha256=_content_digest(tasks),
+        content_sha256=tasks_digest(tasks),
     )
     _taken_up(folder, fresh)  # before the claim, which records the flags
     with folder.claimed("study", flags, may_change=flags):
@@ -87,29 +95,24 @@ def _ready_tasks(parts: Sequence[Part], run_dir: str) -> TaskSet:
 
 
 def _keep_to_the_studys_tasks(part: Part, folder: RunFolder, study: Study) -> None:
-    """Each part loads them anew, and splits them by the rules that its own folder records."""
+    """Each part loads the tasks anew, so it must find the same ones and split them alike."""
     run, flags = RunFolder(part.settings.run_dir), flattened(part.settings)
     if folder.has_first_rules() and not run.is_begun():
         with run.claimed("train" if part.trains else "evaluate", flags, flags, rules=1):
             pass
-    if _content_digest(checked_tasks(part.settings, [])) != study.content_sha256:
+    if tasks_digest(checked_tasks(part.settings, [])) != study.content_sha256:
         raise InputError(f"--tasks={part.settings.tasks}: its tasks changed while the study ran")
 
 
-def _content_digest(tasks: TaskSet) -> str:
-    both = digest_of_all(tasks.train) + digest_of_all(tasks.held_out)
-    return hashlib.sha256(both.encode()).hexdigest()
-
-
 def _ids_digest(tasks: TaskSet) -> str:
-    """Of tasks made on demand, their number stands for all."""
+    """Where tasks are made on demand, it covers only their number."""
     splits = tasks.train, tasks.held_out
     ids = [[task.id for task in s] if isinstance(s, list | tuple) else len(s) for s in splits]
     return hashlib.sha256(msgspec.json.encode(ids)).hexdigest()
 
 
 def _taken_up(folder: RunFolder, fresh: Study) -> Study:
-    """Another protocol is refused, unless no part has finished yet."""
+    """The study to go on with. Other flags or tasks are refused once a part has finished."""
     if not (stored := read_study(folder.path)) or not stored.finished_parts:
         return fresh
     changes = [
@@ -133,15 +136,25 @@ def _run(part: Part, progress: Progress) -> None:
 
 def _evaluate(settings: TrainConfig, progress: Progress) -> None:
     """Unlike `evaluate`, it publishes the weights: running servers hold those of the last part."""
+    from whiffletree.engine.runtime.evaluator import Evaluator
     from whiffletree.engine.runtime.export import describe_model
-    from whiffletree.engine.runtime.session import workbench
+    from whiffletree.engine.runtime.policy import open_run_policy
+    from whiffletree.engine.runtime.weight_sync import open_weight_sync
 
-    through = harnesses_of("harnesses", settings.eval_harnesses, settings)
-    settings = fitted_to(through, settings)
-    tasks = checked_tasks(settings, through)
-    with workbench("evaluate", settings, tasks, through, progress, _MAY_CHANGE) as bench:
-        describe_model(bench.policy, settings.rollouts.sampling.temperature, bench.folder.model)
-        bench.evaluate("base", 0, bench.policy.load(bench.policy.dtype), through)
+    harnesses = harnesses_of("harnesses", settings.eval_harnesses, settings)
+    settings = fitted_to(harnesses, settings)
+    tasks, run = checked_tasks(settings, harnesses), RunFolder(settings.run_dir)
+    policy, settings = open_run_policy(settings, run)
+    runner, ray = Runner(policy.renderer, settings.rollouts), settings.ray_address
+    with (
+        open_event_loop() as background,
+        claim(run, "evaluate", settings, _MAY_CHANGE),
+        open_weight_sync(policy, settings, background, run) as sync,
+        open_session(run, background, runner, sync.sampler, harnesses, ray, progress) as session,
+    ):
+        describe_model(policy, settings.rollouts.sampling.temperature, run.model)
+        evaluator = Evaluator(settings, session, sync, tasks, harnesses)
+        evaluator.evaluate("base", 0, policy.load(policy.dtype))
 
 
 def _outcomes(plans: Sequence[SeedPlan]) -> dict[str, HarnessResults]:

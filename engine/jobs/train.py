@@ -1,70 +1,54 @@
-"""The training loop: evaluate, warm-start, step, evaluate, export. Running it again resumes.
-
-Every process runs it. What goes to `multihost.lead` or `decide` runs on the leader alone.
-"""
+"""Training: evaluate, warm-start, take the steps, evaluate, export. Running it again resumes."""
 
 import contextlib
-import dataclasses
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any
 
 import jax
-import numpy as np
-from tensorboardX import SummaryWriter
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.kernels.tree_attention import attention_path
 from whiffletree.engine.model.decoder import Decoder
-from whiffletree.engine.model.hf_io import abstract_decoder, load_decoder
-from whiffletree.engine.model.lora import adapted, fresh_adapter
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import make_mesh
-from whiffletree.engine.runtime import batch_sources
-from whiffletree.engine.runtime.export import (
-    base_of,
-    describe_adapter,
-    describe_model,
-    export_model,
-    set_aside_last_copy,
-)
-from whiffletree.engine.runtime.preflight import with_eval_harnesses
-from whiffletree.engine.runtime.session import (
-    Progress,
-    Workbench,
+from whiffletree.engine.runtime import resume
+from whiffletree.engine.runtime.batch_sources import is_on_policy, open_batch_source, take_batch
+from whiffletree.engine.runtime.batch_sources.base import BatchSource
+from whiffletree.engine.runtime.batch_sources.sft_data import SftData, check_sft_data
+from whiffletree.engine.runtime.evaluator import Evaluator
+from whiffletree.engine.runtime.export import export_final
+from whiffletree.engine.runtime.loggers import log_step, open_loggers
+from whiffletree.engine.runtime.policy import OpenPolicy, open_run_policy
+from whiffletree.engine.runtime.preflight import (
+    checked_tasks,
     fitted_to,
+    folder_of,
     harnesses_of,
-    tasks_of,
-    workbench,
+    with_eval_harnesses,
 )
-from whiffletree.engine.runtime.sft_data import Teacher
-from whiffletree.engine.runtime.weight_sync import check_same_network
-from whiffletree.engine.trainer.algorithms import (
-    check_step,
-    initial_state,
-    learn,
-    pack_length,
-    sft_step,
+from whiffletree.engine.runtime.progress import Progress
+from whiffletree.engine.runtime.session import claim, open_session, prune_shards
+from whiffletree.engine.runtime.warm_start import clear_warm_start, warm_start
+from whiffletree.engine.runtime.weight_sync import (
+    WeightSync,
+    check_same_network,
+    open_weight_sync,
+    timed_publish,
 )
+from whiffletree.engine.trainer.algorithms import check_step, initial_state, learn, pack_length
 from whiffletree.engine.trainer.checkpoints import Checkpoints
 from whiffletree.engine.trainer.flops import profiled_steps, profiling
-from whiffletree.engine.trainer.step import TrainState, cast, fresh_state
-from whiffletree.harness_space.harness import Harness
-from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped
-from whiffletree.rollout.eval.batch_metrics import batch_metrics
+from whiffletree.engine.trainer.step import TrainState
+from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.scores import Evaluation
-from whiffletree.rollout.filesystem import local_copy, remove_folder
-from whiffletree.rollout.filters import filter_counts
-from whiffletree.rollout.shards import Shard
-from whiffletree.rollout.store.saved_models import can_go_on, spared_steps
+from whiffletree.rollout.execution.event_loop import open_event_loop
+from whiffletree.rollout.execution.runner import Runner
+from whiffletree.rollout.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_MIN_WARM_START_INTERVAL = 20
-"""Steps between its checkpoints. They sample nothing, so a save can cost more than several."""
 _MAY_CHANGE_ON_RESUME = (
     *("steps", "eval_every", "checkpoint_every", "keep_checkpoints", "keep_shards"),
     *("pack_tokens", "remat", "export_dtype", "export_as", "probe_tolerance", "profile_steps"),
@@ -74,238 +58,123 @@ _MAY_CHANGE_ON_RESUME = (
 
 def train(settings: TrainConfig, progress: Progress) -> list[Evaluation]:
     """Runs or resumes the run in `settings.run_dir`, and returns its evaluations."""
-    with multihost.joined(settings) as shared:
-        return _train(shared, progress)
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+
+        # Check all that can be checked before any weights are loaded.
+        settings = with_eval_harnesses(enter(multihost.joined(settings)))
+        harnesses = harnesses_of("harnesses", settings.harnesses, settings)
+        held_out = harnesses_of("eval_harnesses", settings.eval_harnesses, settings)
+        settings = fitted_to(used := [*harnesses, *held_out], settings)
+        tasks = checked_tasks(settings, used)
+        _check(settings)
+        check_sft_data(settings, tasks, harnesses)
+        policy, settings = open_run_policy(settings, run := folder_of(settings))
+
+        # Claim the run's folder, and start what samples.
+        check_stop = multihost.relay_stops(background := enter(open_event_loop()))
+        enter(claim(run, "train", settings, _MAY_CHANGE_ON_RESUME, tasks))
+        sync = enter(open_weight_sync(policy, settings, background, run))
+        runner, ray = Runner(policy.renderer, settings.rollouts), settings.ray_address
+        session = enter(open_session(run, background, runner, sync.sampler, used, ray, progress))
+        evaluator = Evaluator(settings, session, sync, tasks, held_out)
+        checkpoints = enter(Checkpoints(run.checkpoints, settings.keep_checkpoints))
+        if not resume.can_go_on(run, settings.steps):
+            log.info("%s: is finished, and has only its export; nothing is changed", run.path)
+            return evaluator.logged()
+
+        saved = resume.last_saved(checkpoints)
+        steps = range((saved or 0) + 1, settings.steps + 1)
+        source = enter(open_batch_source(settings, session, tasks, harnesses, steps))
+        sft_data = SftData(settings, session, tasks, harnesses, warm_start=True)
+        state = _start(saved, settings, policy, run, checkpoints, evaluator, sft_data, progress)
+        model = _take_steps(
+            state, steps, settings, policy, run, checkpoints, evaluator, source, sync, progress,
+            check_stop,
+        )  # fmt: skip
+        del state  # which frees the optimiser's moments for the last evaluation
+        evaluator.evaluate("final", settings.steps, model)
+        checkpoints.wait()
+        export_final(model, settings, run)
+        return evaluator.logged()
 
 
-def _train(settings: TrainConfig, progress: Progress) -> list[Evaluation]:
-    settings = with_eval_harnesses(settings)
-    harnesses = harnesses_of("harnesses", settings.harnesses, settings)
-    held_out = harnesses_of("eval_harnesses", settings.eval_harnesses, settings)
-    settings = fitted_to(used := [*harnesses, *held_out], settings)
-    tasks = tasks_of(settings, used)
-    _check(settings)
-    teacher = multihost.lead(lambda: Teacher.of(settings, tasks, harnesses)) or Teacher(
-        settings, (), ()
-    )
-    with (
-        workbench("train", settings, tasks, used, progress, _MAY_CHANGE_ON_RESUME) as bench,
-        Checkpoints(bench.folder.checkpoints, settings.keep_checkpoints) as checkpoints,
-    ):
-        folder = bench.folder
-        if multihost.decide(lambda: can_go_on(folder, settings.steps)):
-            stored = batch_sources.stored(bench, settings) if settings.shards else None
-            run = _Run(settings, bench, checkpoints, harnesses, held_out, teacher, stored)
-            model = run.steps(*run.start()).model  # the optimiser's moments are let go
-            bench.evaluate("final", settings.steps, model, held_out)
-            checkpoints.wait()
-            multihost.lead(partial(set_aside_last_copy, folder))
-            form, base = (
-                (settings.export_dtype, settings.export_as),
-                multihost.lead(lambda: base_of(folder)),
-            )
-            export_model(model, folder.model, folder.export, *form, settings.steps, base or "")
-        else:
-            log.info("%s: is finished, and has only its export; nothing is changed", folder.path)
-        return multihost.lead(bench.evaluations) or []
+def _take_steps(
+    state: TrainState,
+    steps: range,
+    settings: TrainConfig,
+    policy: OpenPolicy,
+    run: RunFolder,
+    checkpoints: Checkpoints,
+    evaluator: Evaluator,
+    source: BatchSource,
+    sync: WeightSync,
+    progress: Progress,
+    check_stop: Callable[[], None],
+) -> Decoder:
+    """The training loop."""
+    reference = resume.reference_policy(state, steps.start - 1, settings, policy, run)
+    on_policy = is_on_policy(source)
+    with open_loggers(run, steps.start) as loggers, resume.Saver(checkpoints, run) as saver:
+        for step in steps:
+            if evaluator.is_due(step - 1):  # here, so that a resume makes up for a missed one
+                evaluator.evaluate("step", step - 1, state.model)
+            check_stop()
+            checkpoints.check()
+            with _profiled(step, settings, run):
+                began = time.perf_counter()
+                published = timed_publish(sync, state.model, step - 1) if on_policy else {}
+                shard, sampled = take_batch(source, step)  # with its token tree built
+                sync.release_cache()
+
+                taken = time.perf_counter()
+                state, metrics = learn(state, shard, step, reference, settings, policy.mesh)
+                check_same_network(step, metrics | sampled, settings, policy)
+                saver.finished(step, jax.block_until_ready(state))
+
+                now = time.perf_counter()
+                metrics |= {"train_seconds": now - taken, "step_seconds": now - began}
+                log_step(step, shard, metrics | published | sampled, settings, loggers, progress)
+                prune_shards(run, step, settings.keep_shards)
+            # An evaluated step is saved too, since it may prove to be the best.
+            if step % settings.checkpoint_every == 0 or step == steps[-1] or evaluator.is_due(step):
+                saver.save()
+    return state.model
 
 
-@dataclasses.dataclass(frozen=True)
-class _Run:
-    settings: TrainConfig
-    bench: Workbench
-    checkpoints: Checkpoints
-    harnesses: Sequence[Harness]
-    held_out: Sequence[Harness]
-    teacher: Teacher
-    stored: batch_sources.Feed | None
+def _start(
+    saved: int | None,
+    settings: TrainConfig,
+    policy: OpenPolicy,
+    run: RunFolder,
+    checkpoints: Checkpoints,
+    evaluator: Evaluator,
+    sft_data: BatchSource,
+    progress: Progress,
+) -> TrainState:
+    """The state after the step that was `saved`. If none was, that after the warm start."""
+    path = attention_path(policy.mesh, policy.architecture.head_dim, policy.dtype)
+    log.info("Tree attention: %s, on packs of %d tokens", path, pack_length(settings))
+    if saved is not None:
+        state = resume.resume_after(saved, settings, policy, run, checkpoints)
+    else:
+        model = resume.start_afresh(settings, policy, run)
+        evaluator.evaluate("base", 0, model)
+        if settings.warm_start_steps:
+            model = warm_start(model, sft_data, settings, policy.mesh, run, progress)
+        state = initial_state(model, settings, policy.mesh)
+        if settings.warm_start_steps:
+            checkpoints.save(0, state)
+    clear_warm_start(run, checkpoints)
+    if settings.warm_start_steps and not saved:
+        evaluator.evaluate("warm_start", 0, state.model)
+    return state
 
-    def steps(self, state: TrainState, done: int) -> TrainState:
-        settings, bench, saved = self.settings, self.bench, done
-        reference = self._reference(state, done)
-        events = SummaryWriter(
-            bench.folder.events, purge_step=done + 1, write_to_disk=multihost.leads()
-        )
-        with (
-            contextlib.closing(events),
-            self._feed(range(done + 1, settings.steps + 1)) as feed,
-        ):
-            try:
-                while done < settings.steps:
-                    if self._is_evaluated(done):
-                        bench.evaluate("step", done, state.model, self.held_out)
-                    multihost.lead(bench.background.check_stop)
-                    self.checkpoints.check()
-                    with self._profiling(done + 1):
-                        began = time.perf_counter()
-                        shard, making = feed(done + 1, state.model)
-                        fed = time.perf_counter()
-                        updated, metrics = learn(
-                            state, shard, done + 1, reference, settings, bench.policy.mesh
-                        )
-                        check_same_network(done + 1, metrics | making, settings, bench.policy)
-                        state = jax.block_until_ready(updated)  # a refused step is never saved
-                        done, now = done + 1, time.perf_counter()
-                        metrics |= {"train_seconds": now - fed, "step_seconds": now - began}
-                        multihost.lead(partial(self._report, done, shard, metrics | making, events))
-                    is_due = done % settings.checkpoint_every == 0 or done == settings.steps
-                    if is_due or self._is_evaluated(done):  # which may prove to be the best
-                        saved = done
-                        self._save(done, state)
-            except (Stopped, InfrastructureError, InputError) as error:
-                if done > saved and _can_save_after(error, state):
-                    log.info("Saving step %d before stopping", done)
-                    self._save(done, state)
-                raise
-        return state
 
-    def _is_evaluated(self, step: int) -> bool:
-        every = self.settings.eval_every
-        return bool(step and every and self.settings.eval_episodes) and step % every == 0
-
-    def _save(self, step: int, state: TrainState) -> None:
-        self.checkpoints.wait()  # the best may be the one that is still being written
-        self.checkpoints.save(
-            step, state, multihost.decide(lambda: spared_steps(self.bench.folder))
-        )
-
-    def start(self) -> tuple[TrainState, int]:
-        """The state that the next step begins with, and the number of steps done."""
-        settings, bench, policy = self.settings, self.bench, self.bench.policy
-        done = multihost.decide(lambda: self.checkpoints.latest)
-        path = attention_path(policy.mesh, policy.architecture.head_dim, policy.dtype)
-        log.info("Tree attention: %s, on packs of %d tokens", path, pack_length(settings))
-        architecture = adapted(policy.architecture, settings.lora)
-        base = policy.load(policy.dtype) if architecture.adapter else None
-
-        def restored(checkpoints: Checkpoints, step: int) -> TrainState:
-            state = checkpoints.state(step, architecture, policy.mesh)
-            for name in base.weights if base is not None else ():
-                checkpoints.check_base(step, name, state.model.on(base).weight(name))
-            return state._replace(model=state.model.on(base))
-
-        if done is not None:
-            log.info("Resuming after step %d", done)
-            state = restored(self.checkpoints, done)
-            shapes = abstract_decoder(architecture, policy.mesh).on(base)
-            if critic := initial_state(shapes, settings, policy.mesh).critic:
-                state = state._replace(critic=self.checkpoints.critic(done, critic))
-            multihost.lead(partial(self._go_on_from, done))
-        else:
-            multihost.lead(partial(self._go_on_from, -1))
-            temperature, folder = settings.rollouts.sampling.temperature, bench.folder
-            multihost.lead(partial(describe_model, policy, temperature, folder.model))
-            if (adapter := architecture.adapter) and base is not None:
-                model = fresh_adapter(architecture, base, policy.mesh, settings.seed)
-                multihost.lead(
-                    partial(describe_adapter, adapter, settings.policy.model, policy, folder)
-                )
-            else:
-                model = policy.load(np.float32)
-            bench.evaluate("base", 0, model, self.held_out)
-            if settings.warm_start_steps:
-                model = self._warm_start(model, restored)
-            state, done = initial_state(model, settings, policy.mesh), 0
-            if settings.warm_start_steps:
-                self.checkpoints.save(0, state)
-        if multihost.decide(bench.folder.warm_start.exists):
-            self.checkpoints.wait()
-            multihost.lead(partial(remove_folder, bench.folder.warm_start))
-        if settings.warm_start_steps and not done:
-            bench.evaluate("warm_start", 0, state.model, self.held_out)
-        return state, done
-
-    def _go_on_from(self, step: int) -> None:
-        """Until here a refusal leaves the folder as it was."""
-        self.bench.folder.discard_after(step)
-        self.bench.folder.accept()
-
-    def _warm_start(
-        self, model: Decoder, restored: Callable[[Checkpoints, int], TrainState]
-    ) -> Decoder:
-        settings, bench, mesh = self.settings, self.bench, self.bench.policy.mesh
-        steps, every = (
-            settings.warm_start_steps,
-            max(settings.checkpoint_every, _MIN_WARM_START_INTERVAL),
-        )
-        feed = batch_sources.demonstrated(bench, self.teacher, "warm_start", 0)
-        with Checkpoints(bench.folder.warm_start, 1) as checkpoints:
-            if saved := multihost.decide(lambda: checkpoints.latest) or 0:
-                log.info("Resuming the warm start after step %d", saved)
-            state = restored(checkpoints, saved) if saved else fresh_state(model, mesh)
-            for step in range(saved + 1, steps + 1):
-                try:
-                    shard, _ = feed(step, None)
-                except (Stopped, InfrastructureError, InputError) as error:
-                    if step - 1 > saved and _can_save_after(error, state):
-                        checkpoints.save(step - 1, state)
-                    raise
-                rate = settings.warm_start_learning_rate * (steps + 1 - step) / steps
-                state, metrics = sft_step(state, shard, rate, settings, mesh)
-                if step % every == 0 and step < steps:
-                    checkpoints.save(saved := step, state)
-                if multihost.leads():
-                    metrics = {"step": step} | batch_metrics(shard) | metrics
-                    bench.progress.stepped("warm start", steps, metrics)
-        return state.model
-
-    def _reference(self, state: TrainState, done: int) -> Decoder | None:
-        """The reference policy, if the loss has a KL term."""
-        folder, policy, model = self.bench.folder, self.bench.policy, state.model
-        if not self.settings.objective.kl_weight:
-            return None
-        if model.base is not None:  # merging would round the adapter away, and double the base
-            with Checkpoints(folder.reference) as kept:
-                if not done:
-                    kept.save(0, state._replace(critic=None))
-                    kept.wait()
-                adapter = kept.weights(0, model.architecture, policy.mesh)
-            return cast(adapter, policy.dtype).on(model.base)
-        if not done:
-            export_model(model, folder.model, folder.reference, "float32")
-        with local_copy(folder.reference) as reference:
-            return load_decoder(reference, policy.mesh, policy.dtype)
-
-    def _feed(self, steps: range) -> AbstractContextManager[batch_sources.Feed]:
-        if self.stored:
-            return contextlib.nullcontext(self.stored)
-        if self.settings.algorithm == "sft":
-            earlier = self.settings.warm_start_steps
-            feed = batch_sources.demonstrated(self.bench, self.teacher, "step", earlier)
-            return contextlib.nullcontext(feed)
-        return batch_sources.sampled(self.bench, self.settings, self.harnesses, steps)
-
-    def _profiling(self, step: int) -> AbstractContextManager[None]:
-        if multihost.leads() and step in profiled_steps(self.settings.profile_steps):
-            return profiling(self.bench.folder.path / "profiles" / f"step-{step:06}")
+def _profiled(step: int, settings: TrainConfig, run: RunFolder) -> AbstractContextManager[None]:
+    if step not in profiled_steps(settings.profile_steps):
         return contextlib.nullcontext()
-
-    def _report(
-        self, step: int, shard: Shard, metrics: dict[str, Any], events: SummaryWriter
-    ) -> None:
-        settings, metrics = self.settings, {"step": step} | batch_metrics(shard) | metrics
-        metrics |= filter_counts(shard.episodes, settings.objective.filters)
-        tokens = metrics["packed_tokens"] * (1 - metrics["padding_share"])
-        metrics["tokens_per_second"] = tokens / metrics["train_seconds"]
-        metrics["model_flops_per_second"] = metrics["model_flops"] / metrics["train_seconds"]
-        if metrics["skipped_updates"]:
-            log.warning("Step %d: a gradient is not finite, so its update is skipped", step)
-        elif settings.algorithm == "grpo" and not metrics["gradient_norm"]:
-            log.warning("Step %d: no group's rewards differ, so there is nothing to learn", step)
-        self.bench.folder.metrics.append(metrics)
-        self.bench.progress.stepped(settings.algorithm, settings.steps, metrics)
-        for name, value in metrics.items():
-            if isinstance(value, int | float):
-                events.add_scalar(name, value, step)
-        if settings.keep_shards:
-            self.bench.folder.prune_shards(step + 1 - settings.keep_shards)
-
-
-def _can_save_after(error: BaseException, state: TrainState) -> bool:
-    """Bad input may have been met by one process of a pod alone, or halfway through an update."""
-    if isinstance(error, InputError) and jax.process_count() > 1:
-        return False
-    return not any(array.is_deleted() for array in jax.tree.leaves(state))
+    return multihost.opened_by_leader(profiling)(run.path / "profiles" / f"step-{step:06}")
 
 
 def _check(settings: TrainConfig) -> None:

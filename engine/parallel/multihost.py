@@ -1,233 +1,137 @@
 """Several processes as one run. All compute together; process 0 leads, and does all else.
 
-Decisions travel through the coordinator's key-value store. A collective would time out during a
-long rollout, and could not be left when a peer has failed.
+Every process runs the same code. A function that samples, writes or logs takes one of the three
+decorators here, so that it runs on the leader while the followers wait. It must start no
+collective. If it raises `Stopped` or `InfrastructureError`, so do all, and they can still save
+together. In a single process the decorators do nothing, and this module imports no JAX.
 """
 
 import contextlib
-import itertools
+import functools
 import logging
-import os
-import re
-import signal
-import socket
-import sys
-import threading
-import time
+import typing
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
-import jax
 import msgspec
-from jax._src.distributed import global_state  # JAX has no public name for the store
-from jax.experimental import multihost_utils
 
 from whiffletree.engine.config import HostsConfig, TrainConfig
-from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped, describe
+from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.execution.event_loop import EventLoopThread
+from whiffletree.rollout.shards import Shard, read_outline
 from whiffletree.rollout.store.run_folder import flattened
 
-_LOOK_SECONDS = 0.25
-_GRACE_SECONDS = 15
-"""After a peer has failed, how long a process has to clean up. It may be stuck in a collective."""
+if TYPE_CHECKING:
+    from whiffletree.engine.parallel.link import Link
+
+_link: "Link | None" = None
+_leads = True
 
 
 def leads() -> bool:
-    return not jax.process_index()
+    return _leads
 
 
-def decide[T](work: Callable[[], T]) -> T:
-    """Every process calls it, and gets the plain data that `work` returns on the leader.
-
-    `Stopped` and `InfrastructureError` are raised on all, which can then still save together.
-    `work` must have no collective in it, and no other decision.
-    """
-    return _link.decide(work) if _link else work()
+def has_peers() -> bool:
+    return bool(_link and _link.has_peers)
 
 
-def lead[T](work: Callable[[], T]) -> T | None:
-    """As `decide`, but the result stays with the leader."""
-    results: list[T] = []
-    decide(lambda: results.append(work()))
-    return results[0] if results else None
+def on_leader[**P, T](work: Callable[P, T]) -> Callable[P, T]:
+    """Every process gets the result, which must be of a type that msgspec can encode."""
+
+    @functools.wraps(work)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        run = functools.partial(work, *args, **kwargs)
+        result: T = _link.decide(run) if _link else run()
+        return result if _leads else msgspec.convert(result, typing.get_type_hints(work)["return"])
+
+    return call
+
+
+def kept_by_leader[**P, T](work: Callable[P, T]) -> Callable[P, T]:
+    """The followers get None, which they may only pass on to functions that run on the leader."""
+
+    @functools.wraps(work)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
+        kept = None
+
+        @on_leader
+        def keep() -> None:
+            nonlocal kept
+            kept = work(*args, **kwargs)
+
+        keep()
+        return kept
+
+    return call
+
+
+def opened_by_leader[**P, T](
+    work: Callable[P, AbstractContextManager[T]],
+) -> Callable[P, AbstractContextManager[T]]:
+    """As `kept_by_leader`, for a context manager. Nobody waits for the leader to leave it."""
+
+    @functools.wraps(work)
+    @contextlib.contextmanager
+    def call(*args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        with contextlib.ExitStack() as stack:
+            yield kept_by_leader(lambda: stack.enter_context(work(*args, **kwargs)))()
+
+    return call
+
+
+def hand_over(make: Callable[[], tuple[Shard, dict[str, Any]]]) -> tuple[Shard, dict[str, Any]]:
+    """The leader makes a stored shard and its metrics. Each follower gets the shard's outline,
+    and later reads only the tokens of its own packs."""
+    made = kept_by_leader(make)()
+
+    @on_leader
+    def location() -> str:
+        return made[0].location
+
+    where = location()
+    return made if _leads else (read_outline(where), {})
 
 
 def wait_for_all() -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices("weights")
+    if _link:
+        _link.wait_for_all()
 
 
-def relay_stops(background: EventLoopThread) -> None:
-    """From now on, SIGTERM or a failure on any host interrupts what the leader waits for."""
+def is_raised_on_all(error: BaseException | None) -> bool:
+    """Bad input may have been met by one process alone."""
+    return not (isinstance(error, InputError) and has_peers())
+
+
+def relay_stops(background: EventLoopThread) -> Callable[[], None]:
+    """Makes SIGTERM or a failure on any host interrupt what the leader waits for. Returns a
+    function that raises on every process if one of them has been asked to stop."""
     if _link:
         _link.background = background
+    return on_leader(background.check_stop)
 
 
 @contextlib.contextmanager
 def joined(settings: TrainConfig) -> Iterator[TrainConfig]:
-    """Yields the settings without this process's place in the pod, which no run stores."""
-    global _link
+    """Meets the other processes, if there are any. Yields the settings without `hosts`, which
+    differ between processes and are not stored."""
+    global _link, _leads
     if settings.hosts == HostsConfig():
         yield settings
         return
-    _connect(settings.hosts)
-    if jax.default_backend() == "cpu":  # where a collective that is loaded from the cache hangs
-        jax.config.update("jax_enable_compilation_cache", False)
-    settings = msgspec.structs.replace(settings, hosts=HostsConfig())
+    from whiffletree.engine.parallel.link import Link
+
+    _link = Link(settings.hosts)
+    _leads, settings = _link.leads, msgspec.structs.replace(settings, hosts=HostsConfig())
     try:
-        with (_link := _Link()).watching():
-            if not leads():
+        with _link.watching():
+            if not _leads:
                 logging.getLogger("whiffletree").setLevel(logging.ERROR)
             own = flattened(settings)
-            for name, value in decide(lambda: own).items():
+            for name, value in _link.decide(lambda: own).items():
                 if own.get(name) != value:
                     raise InputError(f"--{name}={own.get(name)}: process 0 was given {value}")
             yield settings
     finally:
         _link = None
-
-
-def _connect(hosts: HostsConfig) -> None:
-    address, count, index = hosts.coordinator, hosts.process_count, hosts.process_index
-    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-    if address == "auto":
-        if hosts != HostsConfig(coordinator="auto"):
-            raise InputError("--coordinator=auto: finds --process_count and --process_index itself")
-        try:
-            jax.distributed.initialize()
-        except ValueError as error:
-            raise InputError(f"--coordinator=auto: JAX finds no cluster here: {error}") from error
-        return
-    found = re.fullmatch(r"(?:\[(.+)\]|([^:/\s]+)):(\d+)", address)
-    if not found or not 0 < int(found[3]) < 2**16:
-        raise InputError(f"--coordinator={address}: give process 0's HOST:PORT, or `auto`")
-    if count < 2:
-        raise InputError(f"--coordinator={address}: needs a --process_count of at least 2")
-    if index >= count:
-        raise InputError(f"--process_index={index}: must be below --process_count={count}")
-    if not index:  # JAX would crash without saying why
-        family = socket.AF_INET6 if found[1] else socket.AF_INET
-        try:
-            socket.create_server((found[1] or found[2], int(found[3])), family=family).close()
-        except OSError as error:
-            raise InputError(f"--coordinator={address}: cannot listen: {error.strerror}") from error
-    logging.getLogger(__name__).info("Process %d of %d, meeting at %s", index, count, address)
-    jax.distributed.initialize(
-        address,
-        count,
-        index,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-    )
-
-
-class _Ending(msgspec.Struct):
-    """An exception, as other processes are told of it."""
-
-    kind: str
-    message: str
-
-    @classmethod
-    def of(cls, error: BaseException) -> "_Ending":
-        worded = isinstance(error, InputError | InfrastructureError | OSError)
-        cause = " ".join(str(error).split()) if worded else describe(error)
-        kinds = [each.__name__ for each in (InputError, Stopped) if isinstance(error, each)]
-        return cls("".join(kinds), f"process {jax.process_index()}: {cause}")
-
-    def exception(self) -> BaseException:
-        kinds = {"InputError": InputError, "Stopped": Stopped}
-        return kinds.get(self.kind, InfrastructureError)(self.message)
-
-
-class _Abandoned(BaseException):
-    """A peer has left, so no handler on the way out may start a collective."""
-
-
-class _Link:
-    def __init__(self) -> None:
-        self.background: EventLoopThread | None = None
-        self._store: Any = global_state.client
-        self._numbers, self._leaving = itertools.count(), threading.Event()
-        self._signalled = False
-        self._failure: _Ending | None = None
-        self._raised_on_all: BaseException | None = None
-
-    def decide[T](self, work: Callable[[], T]) -> T:
-        topic = f"decision-{next(self._numbers)}"
-        if not leads():
-            return self._follow(topic)  # type: ignore[no-any-return]
-        try:
-            self._check_peers()
-            result = work()
-        except (Stopped, InfrastructureError) as error:
-            self._check_peers()
-            self._raised_on_all = error
-            self._tell(topic, (None, _Ending.of(error)))
-            raise
-        self._tell(topic, (result, None))
-        return result
-
-    def _follow(self, topic: str) -> Any:
-        pause = 0.001
-        while not (heard := self._heard(topic, tuple[Any, _Ending | None])):
-            self._check_peers()
-            time.sleep(pause := min(2 * pause, _LOOK_SECONDS))
-        [(result, ending)] = heard
-        if ending:
-            self._raised_on_all = ending.exception()
-            raise self._raised_on_all
-        return result
-
-    def _check_peers(self) -> None:
-        if self._failure:
-            raise _Abandoned
-
-    def _tell(self, topic: str, value: object) -> None:
-        key = f"whiffletree/{topic}/{jax.process_index()}"
-        self._store.key_value_set_bytes(key, msgspec.msgpack.encode(value), allow_overwrite=True)
-
-    def _heard(self, topic: str, kind: Any) -> list[Any]:
-        entries = self._store.key_value_dir_get_bytes(f"whiffletree/{topic}")
-        return [msgspec.msgpack.decode(value, type=kind) for _, value in entries]
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """However one process ends, the others learn why, and all leave the coordinator."""
-
-        def on_sigterm(number: int, frame: object) -> None:
-            self._signalled = True
-
-        before = signal.signal(signal.SIGTERM, on_sigterm)
-        (watcher := threading.Thread(target=self._watch, name="pod", daemon=True)).start()
-        try:
-            yield
-        except BaseException as error:
-            if self._failure and isinstance(error, _Abandoned | Stopped):
-                raise self._failure.exception() from None
-            if error is not self._raised_on_all:
-                self._tell("failure", _Ending.of(error))
-            raise
-        finally:
-            self._leaving.set()
-            watcher.join()
-            jax.distributed.shutdown()
-            signal.signal(signal.SIGTERM, before)
-
-    def _watch(self) -> None:
-        while not self._failure:
-            if self._leaving.wait(_LOOK_SECONDS):
-                return
-            if self._signalled or (self.background and self.background.stop_requested):
-                self._tell("stop", None)
-            self._failure = next(iter(self._heard("failure", _Ending)), None)
-            if self.background and leads() and (self._failure or self._heard("stop", None)):
-                self.background.stop_requested = True
-        if not self._leaving.wait(_GRACE_SECONDS):
-            print("error:", self._failure.message, file=sys.stderr, flush=True)
-            try:
-                jax.distributed.shutdown()
-            finally:
-                os._exit(1)
-
-
-_link: _Link | None = None

@@ -8,8 +8,17 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from whiffletree.engine.parallel.mesh import PACKS, host_mesh, packs_at_once, sharding
+from whiffletree.engine.parallel.mesh import PACKS, host_mesh, make_mesh, packs_at_once, sharding
 from whiffletree.engine.parallel.multihost import leads
+from whiffletree.proxy.errors import InputError
+
+
+def run_mesh(spec: str) -> Mesh:
+    """The mesh of a run. With several hosts it must take in all their devices."""
+    mesh = make_mesh(spec)
+    if jax.process_count() > 1 and mesh.size < jax.device_count():
+        raise InputError(f"--mesh={spec}: must use all {jax.device_count()} devices")
+    return mesh
 
 
 @functools.cache

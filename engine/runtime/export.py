@@ -1,4 +1,4 @@
-"""A trained model as a Hugging Face folder that renders and stops as training did."""
+"""Writes a trained model as a Hugging Face folder, with training's template and stop tokens."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import jax
 
-from whiffletree.engine.config import ExportForm, StoredType
+from whiffletree.engine.config import ExportForm, StoredType, TrainConfig
 from whiffletree.engine.model import lora
 from whiffletree.engine.model.architecture import (
     EXPORT_VERSION,
@@ -55,6 +55,7 @@ _DESCRIBING = re.compile(
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
+@multihost.on_leader
 def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
     """Writes all of an export but its weights."""
     generation = {
@@ -70,8 +71,9 @@ def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
 
 
+@multihost.on_leader
 def describe_adapter(adapter: Adapter, model: str, policy: OpenPolicy, run: RunFolder) -> None:
-    """Adds to the run's description, which must then say where the base is."""
+    """Adds the adapter's configuration, which says where its base is, to the run's `model/`."""
     if policy.keep_alive:  # made on the spot, and gone when the run ends
         with whole_folder(run.path / "base") as folder:
             shutil.copytree(policy.folder, folder, dirs_exist_ok=True)
@@ -98,43 +100,47 @@ def export_model(
         _described(described, out, dtype, form, step) as folder,
     ):
         if form == "adapter":
-            named = None if jax.process_index() else base_name or lora.read_config(described)[1]
-            lora.save_adapter(model, folder, dtype, named)
+            lora.save_adapter(model, folder, dtype, base_name or lora.read_config(described)[1])
         else:
             save_weights(model, folder, dtype)
+    multihost.wait_for_all()
 
 
+def export_final(model: Decoder, settings: TrainConfig, run: RunFolder) -> None:
+    _set_aside_last_copy(run)
+    dtype, form = settings.export_dtype, settings.export_as
+    export_model(model, run.model, run.export, dtype, form, settings.steps, _base_of(run))
+
+
+@multihost.opened_by_leader
 @contextlib.contextmanager
 def _described(
     description: Path, out: Place, dtype: StoredType, form: ExportForm, step: int | None
 ) -> Iterator[Path]:
     """A folder that lacks only its weights, and whose files go to `out` once it has them."""
-    if jax.process_index():
-        yield description  # only process 0 writes
-    else:
-        with files_into(out, outdated=_WEIGHTS.fullmatch) as folder:
-            # Loaders tell an adapter from a whole model by which configuration is there.
-            other = lora.CONFIG if form == "merged" else "config.json"
-            for name in filter(_DESCRIBING.fullmatch, set(names_in(description)) - {other}):
-                shutil.copyfile(description / name, folder / name)
-            stamp = {"format_version": EXPORT_VERSION, "step": step}
-            (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
-            if (generation := folder / "generation_config.json").exists():
-                # No top-k: SGLang refuses 0, and transformers refuses -1 and reads none as 50.
-                _amend(generation, top_k=Architecture.read(description).vocab_size)
-            if (tokenizer := folder / "tokenizer_config.json").exists():
-                make_tokenizer_portable(tokenizer)
-            if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
-                _amend(folder / "config.json", dtype=dtype, torch_dtype=dtype)
-            yield folder
-    multihost.wait_for_all()
+    with files_into(out, outdated=_WEIGHTS.fullmatch) as folder:
+        # Loaders tell an adapter from a whole model by which configuration is there.
+        other = lora.CONFIG if form == "merged" else "config.json"
+        for name in filter(_DESCRIBING.fullmatch, set(names_in(description)) - {other}):
+            shutil.copyfile(description / name, folder / name)
+        stamp = {"format_version": EXPORT_VERSION, "step": step}
+        (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
+        if (generation := folder / "generation_config.json").exists():
+            # This turns top-k off. SGLang refuses 0; transformers refuses -1 and defaults to 50.
+            _amend(generation, top_k=Architecture.read(description).vocab_size)
+        if (tokenizer := folder / "tokenizer_config.json").exists():
+            make_tokenizer_portable(tokenizer)
+        if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
+            _amend(folder / "config.json", dtype=dtype, torch_dtype=dtype)
+        yield folder
 
 
 def _amend(path: Path, **fields: object) -> None:
     path.write_text(json.dumps(json.loads(path.read_bytes()) | fields, indent=2))
 
 
-def set_aside_last_copy(run: RunFolder) -> None:
+@multihost.on_leader
+def _set_aside_last_copy(run: RunFolder) -> None:
     """Call it before writing `export/`, which may hold all that is left of a finished model."""
     if (step := step_only_in_export(run)) is not None:
         aside = run.path / f"export-step-{step}"
@@ -143,7 +149,8 @@ def set_aside_last_copy(run: RunFolder) -> None:
         log.info("The model of step %d has no checkpoint, so it is kept in %s", step, aside)
 
 
-def base_of(run: RunFolder) -> str:
+@multihost.on_leader
+def _base_of(run: RunFolder) -> str:
     """Where the base of a LoRA run is, though the run or the folder around it has been moved."""
     if names_in(run.path / "base"):
         return str(run.path / "base")
@@ -174,9 +181,9 @@ def export_run(
         if adapter is None and (form == "adapter" or base_name):
             flag = "--base_model" if base_name else "--export_as=adapter"
             raise InputError(f"{flag}: {run.path} was trained without LoRA")
-        base_name = base_name or base_of(run)
+        base_name = base_name or _base_of(run)
         if out == run.export:
-            set_aside_last_copy(run)
+            _set_aside_last_copy(run)
         if form == "adapter":
             model = checkpoints.weights(number, architecture, mesh)
             export_model(model, described, out, dtype, form, number, base_name)

@@ -12,13 +12,13 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from msgspec.structs import replace
 
-from whiffletree.engine.config import PolicyConfig
+from whiffletree.engine.config import PolicyConfig, RunConfig
 from whiffletree.engine.model.architecture import Architecture, locate
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import check_divides, load_decoder
 from whiffletree.engine.model.tiny import make_tiny_model
 from whiffletree.engine.parallel import multihost, placement
-from whiffletree.engine.parallel.mesh import make_mesh, on_cpu
+from whiffletree.engine.parallel.mesh import on_cpu
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler
 from whiffletree.engine.trainer.step import cast, compute_dtype
 from whiffletree.proxy.errors import InputError
@@ -58,12 +58,12 @@ def open_policy(settings: PolicyConfig, sampling: SamplingConfig) -> OpenPolicy:
     if not settings.model:
         raise InputError("--model: name a model, or a preset such as --config=quickstart")
     keep_compilations()
-    mesh, scratch = make_mesh(settings.mesh), None
-    if jax.process_count() > 1 and mesh.size < jax.device_count():
-        raise InputError(f"--mesh={settings.mesh}: must use all {jax.device_count()} devices")
+    mesh, scratch = placement.run_mesh(settings.mesh), None
     if settings.model == "tiny":
         scratch = tempfile.TemporaryDirectory(prefix="whiffletree-")
-        _make_tiny(folder := Path(scratch.name))
+        folder = Path(scratch.name)
+        for name, data in _tiny_files().items():
+            (folder / Path(name).name).write_bytes(data)
     else:
         folder = locate(settings.model)
     architecture = Architecture.read(folder)
@@ -88,10 +88,22 @@ def open_policy(settings: PolicyConfig, sampling: SamplingConfig) -> OpenPolicy:
     return OpenPolicy(folder, architecture, renderer, mesh, dtype, *limits, scratch)
 
 
+def open_run_policy[S: RunConfig](
+    settings: S, run: RunFolder, weights: str = ""
+) -> tuple[OpenPolicy, S]:
+    """Also returns the settings with a limit on replies that suits the model. `weights` is a
+    folder to load in place of the model that the settings name."""
+    named, sampling = as_begun(run, settings.policy, settings.rollouts.sampling)
+    policy = open_policy(replace(named, model=weights or named.model), sampling)
+    rollouts = replace(settings.rollouts, sampling=sampling.suited(policy.renderer.reasons))
+    return policy, replace(settings, rollouts=rollouts)
+
+
+@multihost.on_leader
 def as_begun(
     run: RunFolder, settings: PolicyConfig, sampling: SamplingConfig
 ) -> tuple[PolicyConfig, SamplingConfig]:
-    """What was left to suit the model stays as it was chosen when the run began."""
+    """A resumed run keeps the chat template and the reply limit that were chosen at its start."""
     stored = run.settings() if run.is_begun() else {}
     if (stored.get("model"), stored.get("max_context")) != (settings.model, sampling.max_context):
         return settings, sampling
@@ -114,19 +126,15 @@ def make_tokenizer_portable(path: Path) -> None:
 
 
 def keep_compilations() -> None:
-    """In the user's cache folder, unless JAX has been given another."""
+    """Caches compiled programs in the user's cache folder, unless JAX has been given another."""
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "compiled"))
         if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
             jax.config.update("jax_compilation_cache_max_size", COMPILE_CACHE_BYTES)
 
 
-def _make_tiny(folder: Path) -> None:
-    """The leader makes it, and hands its files to the others."""
-    if multihost.leads():
-        make_tiny_model(folder)
-    else:
-        multihost.wait_for_all()  # as saving its weights does
-    files = multihost.decide(lambda: {each.name: each.read_bytes() for each in folder.iterdir()})
-    for name, data in files.items():
-        (folder / Path(name).name).write_bytes(data)
+@multihost.on_leader
+def _tiny_files() -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="whiffletree-") as scratch:
+        make_tiny_model(Path(scratch))
+        return {each.name: each.read_bytes() for each in Path(scratch).iterdir()}

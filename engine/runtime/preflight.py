@@ -1,33 +1,30 @@
 """What a verb settles before it has a model: its harnesses and its tasks. It needs no JAX."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+import hashlib
+from collections.abc import Sequence
 
+import msgspec
 from msgspec.structs import replace
 
 from whiffletree.engine.config import CollectConfig, EvalConfig, RunConfig, TrainConfig
+from whiffletree.engine.parallel import multihost
 from whiffletree.harness_space.clis.launcher import Cli
 from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space, select_harnesses
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.eval.scores import Evaluation
 from whiffletree.rollout.execution.assignment import evaluation_sample
 from whiffletree.rollout.execution.runner import check_ready, refuse_unrunnable
 from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.task import Task, TaskSet
 from whiffletree.rollout.tasks import load_tasks
+from whiffletree.rollout.tasks.identity import digest_of_all
 from whiffletree.rollout.tasks.mixing import Mixture
 
 
-class Progress(Protocol):
-    """Told of long work as it goes."""
-
-    def counting(self, what: str, total: int) -> AbstractContextManager[Callable[[], None]]: ...
-
-    def stepped(self, stage: str, total: int, metrics: dict[str, Any]) -> None: ...
-
-    def evaluated(self, result: Evaluation) -> None: ...
+def folder_of(settings: RunConfig) -> RunFolder:
+    if not settings.run_dir:
+        raise InputError("--run_dir: name a folder for the run")
+    return RunFolder(settings.run_dir)
 
 
 def harnesses_of(flag: str, spec: str, settings: RunConfig) -> list[Harness]:
@@ -42,7 +39,8 @@ def harnesses_of(flag: str, spec: str, settings: RunConfig) -> list[Harness]:
 
 
 def evaluated_in(trained: str) -> str:
-    """The default harnesses of an evaluation. The design `train` is there to be held out from."""
+    """The default harnesses of an evaluation: those trained in, and `held_out`. The set `train` is
+    left out, since a model is trained in it to be tested in other harnesses."""
     return "held_out" if trained in ("", "train") else f"{trained},held_out"
 
 
@@ -55,14 +53,15 @@ def with_eval_harnesses(settings: TrainConfig) -> TrainConfig:
 
 
 def held_out_of(settings: EvalConfig | TrainConfig, tasks: TaskSet) -> Sequence[Task]:
-    """A run that began by evaluating the first tasks goes on so, for its stages to pair."""
+    """The tasks to evaluate on. An old run keeps to the first held-out tasks, as it began, so that
+    its evaluations can be paired."""
     if isinstance(settings, EvalConfig):
         return evaluation_sample(tasks.held_out, settings.eval_tasks or len(tasks.held_out))
     return tasks.held_out[: settings.eval_episodes] if _is_old(settings) else tasks.held_out
 
 
 def trained_in(settings: RunConfig, trained: str, evaluated: str) -> list[Harness]:
-    """Those that get half of an evaluation's episodes."""
+    """The training harnesses, if the default gives them half of an evaluation's episodes."""
     is_default = evaluated == evaluated_in(trained) != "held_out"
     return harnesses_of("harnesses", trained, settings) if is_default else []
 
@@ -72,7 +71,7 @@ def _is_old(settings: RunConfig) -> bool:
 
 
 def fitted_to[S: RunConfig](harnesses: Sequence[Harness], settings: S) -> S:
-    """With the context, and the packs, that outside CLIs were promised."""
+    """If any harness is an outside CLI, widens the context and packs to `--cli_max_context`."""
     rollouts, context = settings.rollouts, settings.rollouts.cli_max_context
     if context <= rollouts.sampling.max_context or not any(isinstance(h, Cli) for h in harnesses):
         return settings
@@ -82,18 +81,10 @@ def fitted_to[S: RunConfig](harnesses: Sequence[Harness], settings: S) -> S:
     return replace(settings, rollouts=replace(rollouts, sampling=sampling))
 
 
+@multihost.kept_by_leader
 def checked_tasks(settings: RunConfig, harnesses: Sequence[Harness]) -> TaskSet:
     tasks = load_tasks(settings.tasks, settings.judging, split_by_id=_is_old(settings))
-    # Of tasks made on demand, the first stands for all.
-    splits = [tasks.train, tasks.held_out]
-    parts = [
-        p for s in splits for p in ([p for _, p in s.parts] if isinstance(s, Mixture) else [s])
-    ]
-    some = [task for p in parts for task in (p if isinstance(p, list | tuple) else p[:1])]
-    if settings.ray_address:  # each worker checks its own machine
-        refuse_unrunnable(some, [], settings.rollouts.sandbox)
-    else:
-        check_ready(some, harnesses, settings.rollouts)
+    check_runnable([tasks.train, tasks.held_out], harnesses, settings)
     if isinstance(settings, CollectConfig) and not tasks.train:
         raise InputError(f"{settings.tasks}: every task is held out, so none is left to train on")
     if (
@@ -106,3 +97,29 @@ def checked_tasks(settings: RunConfig, harnesses: Sequence[Harness]) -> TaskSet:
             ":held_out=all, give some the split `held_out`, or train with --eval_episodes=0"
         )
     return tasks
+
+
+def check_runnable(
+    splits: Sequence[Sequence[Task]], harnesses: Sequence[Harness], settings: RunConfig
+) -> None:
+    """Refuses what the sandbox cannot run. Where tasks are made on demand, it checks the first."""
+    parts = [
+        p for s in splits for p in ([p for _, p in s.parts] if isinstance(s, Mixture) else [s])
+    ]
+    some = [task for p in parts for task in (p if isinstance(p, list | tuple) else p[:1])]
+    if settings.ray_address:  # each worker checks its own machine
+        refuse_unrunnable(some, [], settings.rollouts.sandbox)
+    else:
+        check_ready(some, harnesses, settings.rollouts)
+
+
+def tasks_digest(tasks: TaskSet) -> str:
+    both = digest_of_all(tasks.train) + digest_of_all(tasks.held_out)
+    return hashlib.sha256(both.encode()).hexdigest()
+
+
+def train_ids_digest(tasks: TaskSet) -> str:
+    """What an old run stores in its place. Of tasks made on demand it covers only the number."""
+    train = tasks.train
+    ids = [task.id for task in train] if isinstance(train, list | tuple) else len(train)
+    return hashlib.sha256(msgspec.json.encode(ids)).hexdigest()

@@ -6,15 +6,16 @@ import hashlib
 import itertools
 import math
 import shutil
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from whiffletree.engine.config import CollectConfig, RunConfig, TrainConfig
+from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.kernels.tree_attention import TILE
 from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import save_weights
@@ -41,26 +42,40 @@ _PROBE_TEXT = (
 )
 _PROBE_TOKENS = 64
 _LEAST_GAP_LIMIT = 0.1
-"""On an accelerator, even float32 is multiplied with fewer bits."""
+"""The least `logprob_gap` that stops a run. An accelerator may round even float32 products."""
 _GAP_A_STALE_STEP = 1.0
+"""How much more is allowed for each step by which the sampler's weights lag."""
 
 
-class Publisher(Protocol):
+class WeightSync(Protocol):
     @property
     def sampler(self) -> Sampler:
         """The same object, whatever is published."""
         ...
 
     def publish(self, model: Decoder, version: int) -> dict[str, float]:
-        """Requests made after it returns get this version. Returns metrics for the metrics.
-
-        Every process must call it. Only the leader samples, or rests.
-        """
+        """Requests made after it returns get this version. Returns metrics about the transfer."""
         ...
 
-    def rest(self) -> bool:
-        """Between batches. Says whether it dropped the weights, until the next `publish`."""
+    def release_cache(self) -> None:
+        """Lets the trainer have the sampler's memory until the next `publish`, if it is idle."""
         ...
+
+
+def timed_publish(sync: WeightSync, model: Decoder, version: int) -> dict[str, float]:
+    began = time.perf_counter()
+    return sync.publish(model, version) | {"publish_seconds": time.perf_counter() - began}
+
+
+class _Published(NamedTuple):
+    """Remembered because an evaluation and the step after it publish the same weights."""
+
+    model: Decoder
+    version: int
+    metrics: dict[str, float]
+
+    def holds(self, model: Decoder, version: int) -> bool:
+        return self.model is model and self.version == version
 
 
 class _Embedded:
@@ -72,6 +87,7 @@ class _Embedded:
             )
         self.sampler = self
         self._policy, self._background, self._overlapped = policy, background, overlapped
+        self._last: _Published | None = None
         self._current: EmbeddedSampler | None = None
         self._retiring: set[asyncio.Task[None]] = set()
 
@@ -80,19 +96,23 @@ class _Embedded:
         return await self._current.sample(request)
 
     def publish(self, model: Decoder, version: int) -> dict[str, float]:
-        multihost.lead(self.rest)
-        if self._overlapped:  # the next update reuses the model's memory
-            model = completed(jax.tree.map(jnp.copy, trainable(model)), model)
-        model = placement.with_leader(model, self._policy.mesh, self._policy.dtype)
-        multihost.lead(
-            lambda: self._background.wait(self._switch(self._policy.sampler(model, version)))
-        )
+        if not (self._last and self._last.holds(model, version)):
+            self._last = _Published(model, version, {})
+            if self._overlapped:  # the next update reuses the model's memory
+                model = completed(jax.tree.map(jnp.copy, trainable(model)), model)
+            policy = self._policy
+            self._serve(placement.with_leader(model, policy.mesh, policy.dtype), version)
         return {}
 
-    def rest(self) -> bool:
-        if not self._overlapped:
-            self._background.wait(self._switch(None))
-        return not self._overlapped
+    def release_cache(self) -> None:
+        if self._last and not self._overlapped:
+            self._last = None
+            self._serve(None, 0)
+
+    @multihost.on_leader
+    def _serve(self, model: Decoder | None, version: int) -> None:
+        sampler = None if model is None else self._policy.sampler(model, version)
+        self._background.wait(self._switch(sampler))
 
     async def _switch(self, sampler: EmbeddedSampler | None) -> None:
         """Replies under way are finished by the weights that began them."""
@@ -105,37 +125,39 @@ class _Embedded:
 
 
 class _Served:
+    """Writes each version to a folder that the servers can read, and has them load it."""
+
     def __init__(
         self,
-        fleet: Fleet | None,
+        fleet: Fleet,
         policy: OpenPolicy,
         background: EventLoopThread,
-        settings: RunConfig,
+        settings: TrainConfig,
         folder: Path,
     ) -> None:
-        self._fleet = fleet
+        self.sampler = fleet
         self._policy, self._background, self._settings = policy, background, settings
         self._folder, self._numbers = folder, itertools.count()
-
-    @property
-    def sampler(self) -> Fleet:
-        assert self._fleet, "only the leader has the servers"
-        return self._fleet
+        self._last: _Published | None = None
 
     def publish(self, model: Decoder, version: int) -> dict[str, float]:
-        folder = self._folder / str(next(self._numbers))
-        multihost.lead(lambda: folder.mkdir(parents=True))
-        adapter = model.architecture.adapter is not None
-        if adapter:
-            save_adapter(model, folder, self._policy.dtype)
-        else:
-            save_weights(model, folder, self._policy.dtype)
-        probe = self._probe(model)
-        return multihost.decide(lambda: self._hand_over(folder, version, probe, adapter))
+        if not (self._last and self._last.holds(model, version)):
+            folder, adapter = self._new_folder(), model.architecture.adapter is not None
+            (save_adapter if adapter else save_weights)(model, folder, self._policy.dtype)
+            metrics = self._load(folder, version, self._probe(model), adapter)
+            self._last = _Published(model, version, metrics)
+        return self._last.metrics
 
-    def _hand_over(
-        self, folder: Path, version: int, probe: Probe, adapter: bool
-    ) -> dict[str, float]:
+    def release_cache(self) -> None:
+        """The servers have devices of their own."""
+
+    @multihost.kept_by_leader
+    def _new_folder(self) -> Path:
+        (folder := self._folder / str(next(self._numbers))).mkdir(parents=True)
+        return folder
+
+    @multihost.on_leader
+    def _load(self, folder: Path, version: int, probe: Probe, adapter: bool) -> dict[str, float]:
         if not adapter:
             shutil.copyfile(self._policy.folder / "config.json", folder / "config.json")
         taken = self._background.wait(self.sampler.publish(folder, version, probe, adapter))
@@ -143,11 +165,8 @@ class _Served:
             shutil.rmtree(earlier)
         return {"probe_gap": taken.probe_gap, "servers": taken.servers}
 
-    def rest(self) -> bool:
-        return False
-
     def _probe(self, model: Decoder) -> Probe:
-        assert isinstance(self._settings, TrainConfig)
+        """The trainer's log-probs of a fixed text, which the servers must then reproduce."""
         policy, mesh = self._policy, self._policy.mesh
         ids = policy.renderer.tokenizer.encode(_PROBE_TEXT, add_special_tokens=False)
         ids = ids[: min(_PROBE_TOKENS, policy.max_context // 2 + 1)]
@@ -173,7 +192,7 @@ def _tolerance(settings: TrainConfig, policy: OpenPolicy) -> float:
 def check_same_network(
     step: int, metrics: Mapping[str, float], settings: TrainConfig, policy: OpenPolicy
 ) -> None:
-    """Called before the loop takes up the weights of a step, so that spoilt ones are not saved."""
+    """Refuses a step whose episodes were sampled by another network than the one being trained."""
     if "staleness_mean" not in metrics:  # stored shards may be another model's
         return
     limit = max(_tolerance(settings, policy), _LEAST_GAP_LIMIT)
@@ -186,48 +205,43 @@ def check_same_network(
         )
 
 
-def _needs(policy: OpenPolicy, settings: RunConfig) -> Needs:
-    routes = isinstance(settings, CollectConfig) and bool(policy.architecture.experts)
-    if not isinstance(settings, TrainConfig):
-        return Needs(max_context=policy.max_context, routes=routes, dtype=settings.policy.dtype)
+@contextlib.contextmanager
+def open_weight_sync(
+    policy: OpenPolicy, settings: TrainConfig, background: EventLoopThread, run: RunFolder
+) -> Iterator[WeightSync]:
+    if not settings.servers.wanted:
+        yield _Embedded(policy, background, overlapped=bool(settings.batching.max_staleness))
+        return
+    folder = run.local / "published"
+    if shared := settings.servers.sglang_weights_dir:
+        name = hashlib.sha256(str(run.path).encode()).hexdigest()[:12]
+        folder = Path(shared).expanduser() / f"whiffletree-{name}"
+    with _open_servers(policy, settings, background, run, folder) as fleet:
+        yield _Served(fleet, policy, background, settings, folder)
+
+
+@multihost.opened_by_leader
+@contextlib.contextmanager
+def _open_servers(
+    policy: OpenPolicy,
+    settings: TrainConfig,
+    background: EventLoopThread,
+    run: RunFolder,
+    weights: Path,
+) -> Iterator[Fleet]:
     adapter = adapted(policy.architecture, settings.lora).adapter
-    return Needs(
+    needs = Needs(
         max_context=policy.max_context,
-        routes=routes,
+        routes=bool(policy.architecture.experts),
         publishes=True,
         dtype=np.dtype(policy.dtype).name,
         lora_rank=settings.lora.lora_rank,
         lora_targets=adapter.targets if adapter else (),
     )
-
-
-@contextlib.contextmanager
-def open_publisher(
-    policy: OpenPolicy, settings: RunConfig, background: EventLoopThread, run: RunFolder
-) -> Iterator[Publisher]:
-    """Under a verb that does not train, it samples from the model as it is, at once."""
-    training = settings if isinstance(settings, TrainConfig) else None
-    if not settings.servers.wanted:
-        embedded = _Embedded(policy, background, bool(training and training.batching.max_staleness))
-        if not training:
-            embedded.publish(policy.load(policy.dtype), 0)
-        yield embedded
-        return
-    needs, folder = _needs(policy, settings), _weights_folder(settings, run)
-    if not multihost.leads():
-        yield _Served(None, policy, background, settings, folder)
-        return
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(weights, ignore_errors=True)
     try:
         opening = open_fleet(settings.servers, policy.folder, needs, run.local / "sglang")
         with background.holding(opening) as fleet:
-            yield _Served(fleet, policy, background, settings, folder)
+            yield fleet
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _weights_folder(settings: RunConfig, run: RunFolder) -> Path:
-    if shared := settings.servers.sglang_weights_dir:
-        name = hashlib.sha256(str(run.path).encode()).hexdigest()[:12]
-        return Path(shared).expanduser() / f"whiffletree-{name}"
-    return run.local / "published"
+        shutil.rmtree(weights, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Which models a training run holds, which must never be pruned, and whether it can go on."""
+"""Which models a training run holds, and which of them must never be pruned."""
 
 import logging
 from collections.abc import Collection
@@ -82,28 +82,3 @@ def step_only_in_export(run: RunFolder) -> int | None:
         raise InputError(f"{stamp}: {error}") from error
     step = finished[-1] if step is None else step
     return step if step in finished and step not in saved_steps(run.checkpoints) else None
-
-
-def can_go_on(run: RunFolder, steps: int) -> bool:
-    """False if the run has done its `steps` and only its export is left. Raises if going on would
-    discard work for want of a checkpoint that it once had."""
-    latest, only = max(saved_steps(run.checkpoints), default=-1), step_only_in_export(run)
-    if steps < (done := max(latest, only or 0)):
-        raise InputError(f"--steps={steps}: this run has already done {done}")
-    if only == steps:
-        return False
-    if only is not None and only > latest:
-        back = f", or move export/ away to go back to step {latest}" if latest >= 0 else ""
-        raise InputError(
-            f"{run.path}: the checkpoint of its last step, {only}, is gone; "
-            f"train on with --model={run.export} and another --run_dir{back}"
-        )
-    # A save waits for the one before it, so no kill leaves this many steps without a checkpoint.
-    logged = len(run.metrics.read())
-    was_saved = logged > 2 * run.settings().get("checkpoint_every", logged)
-    if latest < 0 and (was_saved or (logged and holds_model(run.export))):
-        raise InputError(
-            f"{run.path}: it has done {logged} steps, but its checkpoints are gone; "
-            "use another --run_dir"
-        )
-    return True

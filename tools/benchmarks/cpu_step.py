@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.runtime.policy import OpenPolicy, open_policy
-from whiffletree.engine.runtime.session import harnesses_of, tasks_of
+from whiffletree.engine.runtime.preflight import checked_tasks, harnesses_of
 from whiffletree.engine.trainer import algorithms
 from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.advantages import episode_of_row, group_advantages, trained_rows
@@ -94,7 +94,7 @@ def scripted_batch(settings: TrainConfig, policy: OpenPolicy) -> Shard:
     Each group has its own chance of playing the task's reference. Else it plays another task's.
     """
     harnesses = harnesses_of("harnesses", settings.harnesses, settings)
-    tasks, rng = tasks_of(settings, harnesses).train, random.Random(settings.seed)
+    tasks, rng = checked_tasks(settings, harnesses).train, random.Random(settings.seed)
     jobs, replies = training_jobs(tasks, harnesses, settings.assignment, settings.seed, 1), []
     for number, job in enumerate(jobs):
         if number % settings.assignment.group_size == 0:

@@ -20,7 +20,7 @@ from whiffletree.engine.config import EvalConfig, TrainConfig
 from whiffletree.engine.jobs import train as train_job
 from whiffletree.engine.jobs.evaluate import evaluate
 from whiffletree.engine.jobs.train import train
-from whiffletree.engine.runtime import session
+from whiffletree.engine.runtime import evaluator
 from whiffletree.engine.runtime.export import export_run
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.reports import StoredEvaluation
@@ -63,10 +63,10 @@ def step_of(folder):
 def test_the_best_and_each_finished_model_outlive_pruning(run, monkeypatch, capsys):
     def scored(stage, step, *rest):
         rate = {2: 0.5, 4: 0.9}.get(step, 0.1)
-        return session.replace(real(stage, step, *rest), pass_at_1=rate)
+        return evaluator.replace(real(stage, step, *rest), pass_at_1=rate)
 
-    real = session.evaluation
-    monkeypatch.setattr(session, "evaluation", scored)
+    real = evaluator.evaluation
+    monkeypatch.setattr(evaluator, "evaluation", scored)
     flags = "--eval_episodes=2", "--eval_every=2", "--keep_checkpoints=1"
     brief(*flags, "--steps=3")
     third = exported(run.path)

@@ -110,24 +110,23 @@ import jax
 
 jax.config.update("jax_num_cpu_devices", 2)
 address, rank, source, out = sys.argv[1], int(sys.argv[2]), *map(Path, sys.argv[3:])
-jax.distributed.initialize(
-    address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
-)
 from whiffletree.engine.model import lora
 from whiffletree.engine.runtime import export
-from whiffletree.engine.parallel import mesh
+from whiffletree.engine.parallel import mesh, multihost
 from whiffletree.engine import config
 from whiffletree.engine.model import hf_io
 
-devices = mesh.make_mesh("fsdp=2,expert=2")
-base = hf_io.load_decoder(source, devices)
-up = base.weight("expert_up")
-assert sum(shard.data.size for shard in up.addressable_shards) == up.size / 2
-architecture = lora.adapted(base.architecture, config.LoraConfig(lora_rank=2))
-model = lora.fresh_adapter(architecture, base, devices, 0)
-for form in "merged", "adapter":
-    export.export_model(model, source, out / f"{form}-{rank}", "float32", form)
-    assert (out / f"{form}-0").exists()
+hosts = config.HostsConfig(coordinator=address, process_count=2, process_index=rank)
+with multihost.joined(config.TrainConfig(hosts=hosts)):
+    devices = mesh.make_mesh("fsdp=2,expert=2")
+    base = hf_io.load_decoder(source, devices)
+    up = base.weight("expert_up")
+    assert sum(shard.data.size for shard in up.addressable_shards) == up.size / 2
+    architecture = lora.adapted(base.architecture, config.LoraConfig(lora_rank=2))
+    model = lora.fresh_adapter(architecture, base, devices, 0)
+    for form in "merged", "adapter":
+        export.export_model(model, source, out / f"{form}-{rank}", "float32", form)
+        assert (out / f"{form}-0").exists()
 """
 
 

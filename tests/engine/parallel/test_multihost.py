@@ -220,7 +220,7 @@ def test_a_leaders_error_ends_both_once_they_have_saved_together(smoke_run, tmp_
 
 SCRIPT = """
 import asyncio, sys
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import link, multihost
 from whiffletree.engine import config
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.execution.event_loop import open_event_loop
@@ -234,9 +234,9 @@ def work(given):
         if sys.argv[1] == f"{given.hosts.process_index} fails":
             raise InputError("no such thing")
         if sys.argv[1] == "0 fails":
-            multihost._GRACE_SECONDS = 1
+            link._GRACE_SECONDS = 1
             multihost.wait_for_all()
-        multihost.lead(lambda: background.wait(asyncio.Event().wait()))
+        multihost.kept_by_leader(lambda: background.wait(asyncio.Event().wait()))()
 
 run_script(config.TrainConfig, work, sys.argv[2:])
 """
