@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from whiffletree.proxy.api_client import EndpointConfig
 from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.proxy.sglang.config import SGLangConfig
-from whiffletree.rollout.execution.assignment import Assignment
+from whiffletree.rollout.execution.assignment import AssignmentConfig
 from whiffletree.rollout.execution.runner import RolloutConfig
 from whiffletree.rollout.execution.scheduler import SchedulerConfig
 from whiffletree.rollout.filters import Filters
@@ -219,7 +219,7 @@ class CollectConfig(RunConfig, frozen=True, kw_only=True):
     steps: Annotated[
         _Count, _says("The run has this many batches of episodes; training takes one step on each.")
     ] = 300
-    assignment: Assignment = Assignment()
+    assignment: AssignmentConfig = AssignmentConfig()
     batching: SchedulerConfig = SchedulerConfig()
 
 

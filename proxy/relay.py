@@ -54,7 +54,7 @@ class Relay(Recorder):
         self._client = client
 
     async def _draw(self, prompt: Prompt) -> Drawn:
-        exchange = _Exchange(self._client, prompt, self._sampling.max_context)
+        exchange = _EndpointSampler(self._client, prompt, self._sampling.max_context)
         sample = await self._sample(prompt, exchange)
         answer = exchange.completion
         counted = replace(prompt, ids=[_NO_ID] * (answer.prompt_tokens or len(prompt.ids)))
@@ -62,7 +62,7 @@ class Relay(Recorder):
         return counted, sample, answer.message, reason, None
 
 
-class _Exchange:
+class _EndpointSampler:
     """The sampler of a single call."""
 
     completion: Completion

@@ -57,8 +57,8 @@ class Listing(Protocol):
 class Changes:
     """What differs between each `begin` and its `end`, so that a verifier's files stay out."""
 
-    def __init__(self, keeping: ArtifactConfig) -> None:
-        self._keeping = keeping
+    def __init__(self, config: ArtifactConfig) -> None:
+        self._config = config
         self._before: dict[str, int] = {}
         self._before_is_whole, self._held = False, 0
         self._changed: dict[str, Artifact] = {}
@@ -72,7 +72,7 @@ class Changes:
         self._before_is_whole = await self._list(sandbox, note)
 
     async def end(self, sandbox: Sandbox) -> None:
-        unseen, most = dict(self._before), self._keeping.keep_file_bytes
+        unseen, most = dict(self._before), self._config.keep_file_bytes
 
         def note(file: ListedFile) -> None:
             earlier = unseen.pop(file.path, None)
@@ -87,7 +87,7 @@ class Changes:
             self._changed |= {path: Artifact(path, 0, None, "deleted") for path in unseen}
 
     async def _list(self, sandbox: Sandbox, note: Visit) -> bool:
-        if not self._keeping.keep_files or not isinstance(sandbox, Listing):
+        if not self._config.keep_files or not isinstance(sandbox, Listing):
             return False
         try:
             return await sandbox.list_workspace(note)
@@ -98,7 +98,7 @@ class Changes:
     def kept(self) -> tuple[tuple[Artifact, ...], int]:
         """And how many are left out. The shallowest come first, ahead of any `node_modules`."""
         files = sorted(self._changed.values(), key=lambda each: (each.path.count("/"), each.path))
-        most, room = self._keeping.keep_files, self._keeping.keep_file_bytes
+        most, room = self._config.keep_files, self._config.keep_file_bytes
         kept = files if most < 0 else files[:most]
         return tuple(kept if room < 0 else _within(room, kept)), len(files) - len(kept)
 

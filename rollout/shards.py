@@ -54,7 +54,7 @@ class _Texts(msgspec.Struct):
     call_tools: list[list[int]]
 
 
-class _Group(msgspec.Struct):
+class _ZarrGroup(msgspec.Struct):
     attributes: dict[str, Any] = {}
 
 
@@ -128,7 +128,7 @@ def _attributes(path: Place) -> dict[str, Any] | None:
     data = read_if_there(path / "zarr.json")
     try:
         # An empty one is being written, by a copy that truncates first.
-        return msgspec.json.decode(data, type=_Group).attributes if data else None
+        return msgspec.json.decode(data, type=_ZarrGroup).attributes if data else None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: the shard is damaged: zarr.json: {error}") from error
 

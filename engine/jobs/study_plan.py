@@ -13,7 +13,7 @@ from whiffletree.harness_space.harness import Harness
 from whiffletree.harness_space.selection import load_space
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.scores import Stage, shard_name
-from whiffletree.rollout.execution.assignment import Assignment
+from whiffletree.rollout.execution.assignment import AssignmentConfig
 from whiffletree.rollout.execution.scheduler import SchedulerConfig
 from whiffletree.rollout.filesystem import Place, place_of
 from whiffletree.rollout.store.run_folder import RunFolder
@@ -71,7 +71,7 @@ def plan_seed(study: StudyConfig, seed: int) -> SeedPlan:
     still = replace(
         given, steps=0, algorithm="grpo", objective=ObjectiveConfig(), batching=SchedulerConfig()
     )
-    still = replace(still, assignment=Assignment(), eval_harnesses=base)
+    still = replace(still, assignment=AssignmentConfig(), eval_harnesses=base)
     plan = SeedPlan([], {"held_out": {}, "base": {}})
 
     def folder(name: str) -> RunFolder:

@@ -39,7 +39,7 @@ class Published(msgspec.Struct, frozen=True):
     """How many hold the new version."""
 
 
-class _Weights(msgspec.Struct, frozen=True):
+class _Publication(msgspec.Struct, frozen=True):
     folder: str
     version: int
     probe: Probe
@@ -90,7 +90,7 @@ class Fleet:
         self._members = [_Member(follower.server(url)) for url in urls]
         self._labels = (f"{follower.view.label_prefix}{number}" for number in itertools.count())
         self._publishing = asyncio.Lock()
-        self._current: _Weights | None = None
+        self._current: _Publication | None = None
         self._probes: list[Probe] = []
         """Of the first version, which a restarted server may hold, and the last two."""
 
@@ -116,7 +116,10 @@ class Fleet:
         """
         if not self._needs.publishes:
             raise ValueError("the fleet was opened without `publishes`")
-        weights, began = _Weights(str(folder.absolute()), version, probe, adapter), time.monotonic()
+        weights, began = (
+            _Publication(str(folder.absolute()), version, probe, adapter),
+            time.monotonic(),
+        )
         async with self._publishing:
             while True:
                 # Those that do not answer are left to their watch, unless it is loading one now.
@@ -200,7 +203,7 @@ class Fleet:
                 raise outcome
             log.warning("%s is back, with version %d", server.url, self._current.version)
 
-    async def _offer(self, member: _Member, weights: _Weights) -> ProbeResult | ServerFault:
+    async def _offer(self, member: _Member, weights: _Publication) -> ProbeResult | ServerFault:
         async with member.lock:
             try:
                 return await self._install(member, weights)
@@ -211,7 +214,7 @@ class Fleet:
                 self._take_out(member, ServerFault(member.server.url, "a load was interrupted"))
                 raise
 
-    async def _install(self, member: _Member, weights: _Weights) -> ProbeResult:
+    async def _install(self, member: _Member, weights: _Publication) -> ProbeResult:
         server, before = member.server, self.view().servers.get(member.server.url)
         held = await server.label()
         abilities = member.abilities
@@ -255,7 +258,7 @@ class Fleet:
                 await server.flush()
 
     async def _read(
-        self, member: _Member, weights: _Weights, label: str, adapter: str | None
+        self, member: _Member, weights: _Publication, label: str, adapter: str | None
     ) -> ProbeResult:
         server, probe = member.server, weights.probe
         reply = await server.generate(

@@ -62,7 +62,7 @@ class View(msgspec.Struct, frozen=True, kw_only=True):
     wait_seconds: float
 
 
-class _Piece(msgspec.Struct):
+class _PartialSample(msgspec.Struct):
     """The usable part of one server's reply. A sample is one or more of these."""
 
     ids: list[int] = []
@@ -117,7 +117,7 @@ class Follower:
         return Server(url, self._http, self.view.request_seconds)
 
     async def sample(self, request: SampleRequest) -> Sample:
-        whole, faults, empty = _Piece(), 0, 0
+        whole, faults, empty = _PartialSample(), 0, 0
         while len(whole.ids) < request.max_tokens and not whole.final:
             url = await self._choose(request.prompt_ids)
             try:
@@ -154,7 +154,9 @@ class Follower:
             )
         return self._router.choose(prompt_ids, self._loads())
 
-    async def _continue(self, url: str, request: SampleRequest, sampled: list[int]) -> _Piece:
+    async def _continue(
+        self, url: str, request: SampleRequest, sampled: list[int]
+    ) -> _PartialSample:
         holding, experts = self.view.servers[url], self.view.experts
         context = request.prompt_ids + sampled if sampled else request.prompt_ids
         budget = request.max_tokens - len(sampled)
@@ -170,7 +172,7 @@ class Follower:
             reply = await self._generate(url, holding, context, sampling, fields if experts else {})
         except ServerFault as fault:
             if fault.status == 400 and at_edge and "length" in fault.cause:
-                return _Piece(final=True)
+                return _PartialSample(final=True)
             raise
 
         tokens, finish = reply.output_token_logprobs or [], reply.finish_reason
@@ -181,12 +183,14 @@ class Follower:
             elif not (at_edge and ending == "length"):
                 what = "output_token_logprobs" if reply.output_token_logprobs is None else "token"
                 raise ServerFault(url, f"/generate gave no {what} after a prompt of {len(context)}")
-            return _Piece(final=ending != "abort")
+            return _PartialSample(final=ending != "abort")
         stops = (count for count, each in enumerate(tokens, 1) if each.id in request.stop_ids)
         wanted = min(next(stops, len(tokens)), budget)
         versions = (await self._versions(url, holding, reply))[:wanted]
         kept = tokens[: len(versions)]
-        piece = _Piece([each.id for each in kept], [each.logprob for each in kept], versions)
+        piece = _PartialSample(
+            [each.id for each in kept], [each.logprob for each in kept], versions
+        )
         if len(kept) == wanted:
             # A server also stops at end tokens of its own, which the request may not name.
             its_own = finish is not None and finish.matched == kept[-1].id
@@ -197,11 +201,11 @@ class Follower:
                 piece.routes = experts.routes(reply.routed_experts, routed)
             except UnusableRoutes as error:
                 if ending == "abort":
-                    return _Piece()
+                    return _PartialSample()
                 raise ServerFault(url, str(error)) from error
             # After a change of weights, the server recomputes the routes of the earlier tokens.
             if len(kept) < len(tokens) or len(reply.weight_versions or ()) > 1:
-                return _Piece()
+                return _PartialSample()
         return piece
 
     async def _generate(

@@ -67,7 +67,7 @@ class Generated(msgspec.Struct):
     routed_experts: bytes | None = None
 
 
-class _Reply(msgspec.Struct):
+class _GenerateResponse(msgspec.Struct):
     meta_info: Generated = msgspec.field(default_factory=Generated)
 
 
@@ -112,7 +112,7 @@ class Server:
     async def generate(self, ids: list[int], sampling: dict[str, Any], **fields: Any) -> Generated:
         body = {"rid": new_request_id(), "input_ids": ids, "return_logprob": True, **fields}
         body["sampling_params"] = _UNSHAPED | sampling
-        return (await self._read(_Reply, "/generate", body)).meta_info
+        return (await self._read(_GenerateResponse, "/generate", body)).meta_info
 
     async def abort(self, request_id: str) -> None:
         await self._call("/abort_request", {"rid": request_id}, brief=True)

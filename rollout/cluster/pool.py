@@ -64,7 +64,7 @@ class _Node:
 
 
 @dataclasses.dataclass(eq=False)
-class _Remote:
+class _WorkerHandle:
     node: _Node
     link: Link
     running: int = 0
@@ -85,7 +85,7 @@ class _Pool:
         self._runner_and_clis = pack((dataclasses.replace(runner, settings=roomy), clis))
         self._actor_class, self._modules = ray.remote(Worker), UserModules()
         self._nodes: dict[str, _Node] = {}
-        self._workers: list[_Remote] = []
+        self._workers: list[_WorkerHandle] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._queues = {False: asyncio.Lock(), True: asyncio.Lock()}
         self._changed = asyncio.Event()
@@ -134,7 +134,7 @@ class _Pool:
         return Episode(*ids, (), failure=cause)
 
     @contextlib.asynccontextmanager
-    async def _slot(self, cli: bool) -> AsyncIterator[_Remote]:
+    async def _slot(self, cli: bool) -> AsyncIterator[_WorkerHandle]:
         async with self._queues[cli]:
             while not (free := self._free_workers(cli)):
                 if self._closed:
@@ -162,7 +162,7 @@ class _Pool:
             count(-1)
             self._wake()
 
-    def _free_workers(self, cli: bool) -> list[_Remote]:
+    def _free_workers(self, cli: bool) -> list[_WorkerHandle]:
         if self._running >= self._settings.concurrency:
             return []
         if not cli:
@@ -171,7 +171,7 @@ class _Pool:
             return self._workers if self._clis < most else []
         return [each for each in self._workers if each.node.clis < each.node.cli_slots]
 
-    def _brief(self, worker: _Remote) -> None:
+    def _brief(self, worker: _WorkerHandle) -> None:
         """Ahead of a job on the same link, so that it never starts on weights already replaced."""
         sources = list(self._modules.gather().items())
         if len(sources) > worker.modules_sent:
@@ -264,7 +264,7 @@ class _Pool:
             while True:
                 link.receive(await _within(SILENCE_SECONDS, actor.collect.remote()))
 
-        self._workers.append(worker := _Remote(node, link))
+        self._workers.append(worker := _WorkerHandle(node, link))
         self._wake()
         cause = "the Ray cluster was closed"
         try:

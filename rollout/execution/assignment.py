@@ -19,7 +19,7 @@ from whiffletree.rollout.tasks.builtin.generator import GeneratedTasks
 from whiffletree.rollout.tasks.mixing import Mixture
 
 
-class Assignment(msgspec.Struct, frozen=True, kw_only=True):
+class AssignmentConfig(msgspec.Struct, frozen=True, kw_only=True):
     groups_per_step: Annotated[
         int, Meta(ge=1, description="Pairs of a task and a harness in each step.")
     ] = 16
@@ -38,19 +38,25 @@ class Assignment(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def training_jobs(
-    tasks: Sequence[Task], harnesses: Sequence[Harness], plan: Assignment, seed: int, step: int
+    tasks: Sequence[Task],
+    harnesses: Sequence[Harness],
+    config: AssignmentConfig,
+    seed: int,
+    step: int,
 ) -> list[Job]:
     """The jobs of a step, counted from 1, group by group."""
     jobs = []
-    for group in range(plan.groups_per_step):
-        if plan.pairing == "consecutive":
-            block, turn = divmod(step - 1, plan.harnesses_per_task)
-            visit = block * plan.groups_per_step + group
+    for group in range(config.groups_per_step):
+        if config.pairing == "consecutive":
+            block, turn = divmod(step - 1, config.harnesses_per_task)
+            visit = block * config.groups_per_step + group
         else:
-            visit, turn = divmod((step - 1) * plan.groups_per_step + group, plan.harnesses_per_task)
+            visit, turn = divmod(
+                (step - 1) * config.groups_per_step + group, config.harnesses_per_task
+            )
         task = _visited(tasks, derive_seed(seed, "tasks"), visit)
-        harness = _team(harnesses, plan, random.Random(derive_seed(seed, "team", visit)))[turn]
-        seeds = (derive_seed(seed, "episode", step, group, n) for n in range(plan.group_size))
+        harness = _team(harnesses, config, random.Random(derive_seed(seed, "team", visit)))[turn]
+        seeds = (derive_seed(seed, "episode", step, group, n) for n in range(config.group_size))
         jobs += [Job(task, harness, each) for each in seeds]
     return jobs
 
@@ -58,15 +64,15 @@ def training_jobs(
 def training_groups(
     tasks: Sequence[Task],
     harnesses: Sequence[Harness],
-    plan: Assignment,
+    config: AssignmentConfig,
     seed: int,
     step: int,
     draw: int = 0,
 ) -> list[list[Job]]:
     """Each draw after the first gives other groups, to stand in for some of the step's own."""
     seed = derive_seed(seed, "draw", draw) if draw else seed
-    jobs = training_jobs(tasks, harnesses, plan, seed, step)
-    return [list(group) for group in itertools.batched(jobs, plan.group_size)]
+    jobs = training_jobs(tasks, harnesses, config, seed, step)
+    return [list(group) for group in itertools.batched(jobs, config.group_size)]
 
 
 def demonstration_jobs(
@@ -156,12 +162,14 @@ def _order(count: int, seed: int) -> Sequence[int]:
     return array.array("I", random.Random(seed).sample(range(count), count))
 
 
-def _team(harnesses: Sequence[Harness], plan: Assignment, rng: random.Random) -> list[Harness]:
+def _team(
+    harnesses: Sequence[Harness], config: AssignmentConfig, rng: random.Random
+) -> list[Harness]:
     anchor, *others = rng.sample(harnesses, len(harnesses))  # the shuffle also breaks ties
-    if plan.partners == "nearest":
+    if config.partners == "nearest":
         others.sort(key=lambda other: _distance(anchor.id, other.id))
-    ranked = [anchor] if plan.partners == "same" else [anchor, *others]
-    return [ranked[turn % len(ranked)] for turn in range(plan.harnesses_per_task)]
+    ranked = [anchor] if config.partners == "same" else [anchor, *others]
+    return [ranked[turn % len(ranked)] for turn in range(config.harnesses_per_task)]
 
 
 def _distance(a: str, b: str) -> float:

@@ -16,7 +16,7 @@ from msgspec import Meta
 from whiffletree.rollout.episode import Episode, are_tied, with_broken_ranked_last
 from whiffletree.rollout.execution.runner import Job, all_of
 
-type Plan = Callable[[int, int], Sequence[Sequence[Job]]]
+type GroupSource = Callable[[int, int], Sequence[Sequence[Job]]]
 """A step's groups, for a draw: 0 is the step's own, and each later one gives stand-ins."""
 
 _REDRAWS_IN_A_STEP, _REDRAWS_OF_A_GROUP = 64, 4
@@ -60,11 +60,12 @@ class Batches:
     def __init__(
         self,
         run: Callable[[Job], Awaitable[Episode]],
-        plan: Plan,
+        groups_of: GroupSource,
         settings: SchedulerConfig,
         steps: range,
     ) -> None:
-        self._run, self._plan, self._settings, self._steps = run, plan, settings, steps
+        self._run, self._groups_of = run, groups_of
+        self._settings, self._steps = settings, steps
         self._admitted, self._size = steps.start - 1, 0
         self._groups: dict[tuple[int, int], _Group] = {}
         self._on_episode: Callable[[], None] | None = None
@@ -83,9 +84,9 @@ class Batches:
         version, bound = step - 1 if version is None else version, self._settings.max_staleness
         while self._admitted < min(step + bound, self._steps[-1]):
             self._admitted += 1
-            plan = self._plan(self._admitted, 0)
-            self._size = len(plan)
-            for slot, jobs in enumerate(plan):
+            groups = self._groups_of(self._admitted, 0)
+            self._size = len(groups)
+            for slot, jobs in enumerate(groups):
                 group = _Group(self._admitted, slot, 0, 0, version, self._started(jobs))
                 self._groups[group.step, slot] = group
         self._on_episode, batch, first = on_episode, Batch([], [], 0, []), list[_Group]()
@@ -133,7 +134,7 @@ class Batches:
                 ready.append(group)
                 continue
             step, slot, draw = group.step, group.slot, group.draw + 1
-            task = self._started(self._plan(step, draw)[slot])
+            task = self._started(self._groups_of(step, draw)[slot])
             self._groups[step, slot] = _Group(step, slot, draw, replacements, version, task)
         return ready
 

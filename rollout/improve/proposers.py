@@ -53,7 +53,7 @@ class _Edit(msgspec.Struct):
     files: dict[str, str | None] = {}
 
 
-class _Reply(msgspec.Struct):
+class _Edits(msgspec.Struct):
     candidates: list[_Edit]
 
 
@@ -127,7 +127,7 @@ def _told(candidate: Candidate) -> str:
 def _read_reply(incumbent: Material, found: Diagnosis, space: Space, text: str) -> list[Proposal]:
     """An unsound candidate is dropped. If all are, the reply will not do."""
     proposals, faults = [], []
-    for edit in msgspec.json.decode(text, type=_Reply).candidates:
+    for edit in msgspec.json.decode(text, type=_Edits).candidates:
         files = {name: data for name, data in incumbent.files.items() if name not in edit.files}
         files |= {name: new.encode() for name, new in edit.files.items() if new is not None}
         try:

@@ -49,7 +49,7 @@ _READ = _ONLY_REGULAR + 'exec head -c "$2" "$1"'
 _WRITE = _ONLY_REGULAR + 'mkdir -p "${1%/*}/" && exec cat > "$1"'
 
 
-class _Reply(msgspec.Struct, frozen=True):
+class _CommandResult(msgspec.Struct, frozen=True):
     ending: Literal["exited", "time", "memory", "cancelled"]
     exit_code: int
     spared: float
@@ -133,7 +133,7 @@ class _Bubblewrap:
         self._process = process
         self._requests, self._replies, self._errors = process.stdin, process.stdout, process.stderr
         self._turn = asyncio.Lock()
-        self._reply: asyncio.Task[_Reply | None] | None = None
+        self._reply: asyncio.Task[_CommandResult | None] | None = None
 
     async def start(self, setup: dict[str, object], files: Mapping[str, bytes]) -> None:
         self._send(msgspec.json.encode(setup))
@@ -199,7 +199,7 @@ class _Bubblewrap:
 
     async def _bash(
         self, script: str, *arguments: str, seconds: float, kept: int, stdin: bytes = b""
-    ) -> _Reply:
+    ) -> _CommandResult:
         argv = ["bash", "--norc", "-c", "--", script, "bash", *arguments]
         request = {"argv": argv, "seconds": seconds, "kept": kept}
         async with self._turn:
@@ -228,9 +228,9 @@ class _Bubblewrap:
         length = int.from_bytes(await self._replies.readexactly(supervisor.LENGTH_BYTES))
         return await self._replies.readexactly(length)
 
-    async def _receive(self) -> _Reply | None:
+    async def _receive(self) -> _CommandResult | None:
         try:
-            reply = msgspec.json.decode(await self._take(), type=_Reply)
+            reply = msgspec.json.decode(await self._take(), type=_CommandResult)
             stdout, stderr = await self._take(), await self._take()
             return msgspec.structs.replace(reply, stdout=stdout, stderr=stderr)
         except asyncio.IncompleteReadError:

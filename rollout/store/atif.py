@@ -4,12 +4,12 @@ import importlib.metadata
 import logging
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
 from whiffletree.proxy.call import Call, conversation
 from whiffletree.proxy.chat import Message, Tool
+from whiffletree.proxy.dialects.base import Json
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.filesystem import Place, files_into, is_vacant
@@ -21,10 +21,8 @@ log = logging.getLogger(__name__)
 SCHEMA_VERSION = "ATIF-v1.8"
 EXTRA_VERSION = 1
 
-type Json = dict[str, Any]
 
-
-class _Line:
+class _Trajectory:
     """The steps of calls that one agent made, one after another."""
 
     def __init__(self, calls: Sequence[Call]) -> None:
@@ -114,13 +112,13 @@ class _Line:
 
 def to_trajectory(episode: Episode, name: str, model: str | None = None) -> Json:
     """Main calls are the steps. Every other call is in one of the embedded trajectories."""
-    calls, main = episode.calls, _Line(episode.calls)
-    sides: dict[str, _Line] = {}
-    ends: dict[tuple[str, int | None], _Line] = {}
+    calls, main = episode.calls, _Trajectory(episode.calls)
+    sides: dict[str, _Trajectory] = {}
+    ends: dict[tuple[str, int | None], _Trajectory] = {}
     for index, call in enumerate(calls):
         line = main if call.role == "main" else ends.pop((call.role, call.follows), None)
         if line is None:
-            line = sides[f"{name}/{call.role}-{index}"] = _Line(calls)
+            line = sides[f"{name}/{call.role}-{index}"] = _Trajectory(calls)
             main.refer(next(reversed(sides)))
         line.add(index)
         ends[call.role, index] = line

@@ -75,13 +75,13 @@ def test_without_a_gpu_every_row_is_still_listed(monkeypatch):
 
 
 @pytest.mark.slow
-def test_without_a_gpu_the_command_reports_null_figures():
+def test_without_a_gpu_the_command_reports_null_metrics():
     done = whiffletree("bench", "--only=train_pass/cli", "--json", JAX_PLATFORMS="cpu")
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)
     assert len(rows) == 4 and rows[-1]["name"] == "train_pass/cli/ceiling"
-    figures = {(row["ours"], row["baseline"], row["ratio"], row["setting"]) for row in rows}
-    assert figures == {(None, None, None, "not measured: there is no GPU")}
+    metrics = {(row["ours"], row["baseline"], row["ratio"], row["setting"]) for row in rows}
+    assert metrics == {(None, None, None, "not measured: there is no GPU")}
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ SHARD = "shards/eval-base-000000.zarr"
 
 @contextlib.contextmanager
 def serving(server):
-    with open_event_loop() as background, background.holding(server) as opened:
+    with open_event_loop() as event_loop, event_loop.holding(server) as opened:
         yield opened
 
 

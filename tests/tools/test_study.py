@@ -124,7 +124,7 @@ def test_a_study_without_a_digest_goes_by_ids_once_and_keeps_its_split(
         go_on()
 
 
-# An untrained model passes about half of these, so no two figures need agree.
+# An untrained model passes about half of these, so no two rates need agree.
 TASKS = """
 from whiffletree.rollout.task import Task
 from whiffletree.rollout.task import TaskSet

@@ -37,22 +37,22 @@ def attention() -> Iterator[Result]:
         yield from (not_measured(f"attention/{name}", "seconds", card.cause) for name in WORKLOADS)
 
 
-def measure(workloads: tuple[str, ...], scale: AttentionSizes, setting: str) -> Iterator[Result]:
+def measure(workloads: tuple[str, ...], sizes: AttentionSizes, setting: str) -> Iterator[Result]:
     for name in workloads:
-        batch = gpu.one_pack(workload_tree(WORKLOADS[name], 1000, scale.divisor), scale.divisor)
-        inputs = batch.subtree_end, scale
+        batch = gpu.one_pack(workload_tree(WORKLOADS[name], 1000, sizes.divisor), sizes.divisor)
+        inputs = batch.subtree_end, sizes
         yield gpu.compared(
             f"attention/{name}", apart(_ours, *inputs), attempt(_theirs, *inputs), setting
         )
 
 
-def _operands(tokens: int, scale: AttentionSizes) -> list[NDArray[np.float32]]:
+def _operands(tokens: int, sizes: AttentionSizes) -> list[NDArray[np.float32]]:
     """Queries, keys, values and the output's gradient. Each side rounds them to bfloat16."""
     rng, heads = (
         np.random.default_rng(0),
-        (scale.heads, scale.kv_heads, scale.kv_heads, scale.heads),
+        (sizes.heads, sizes.kv_heads, sizes.kv_heads, sizes.heads),
     )
-    return [rng.standard_normal((1, tokens, each, scale.head_dim), np.float32) for each in heads]
+    return [rng.standard_normal((1, tokens, each, sizes.head_dim), np.float32) for each in heads]
 
 
 def both_passes(attend: Any, q: Array, k: Array, v: Array, d_out: Array, ends: Array) -> Any:
@@ -60,10 +60,10 @@ def both_passes(attend: Any, q: Array, k: Array, v: Array, d_out: Array, ends: A
     return out, *pull(d_out)
 
 
-def _ours(subtree_end: NDArray[np.int32], scale: AttentionSizes) -> Timing:
+def _ours(subtree_end: NDArray[np.int32], sizes: AttentionSizes) -> Timing:
     mesh = make_mesh("data=1")
-    path = attention_path(mesh, scale.head_dim, jnp.bfloat16)
-    operands = [jnp.asarray(x).astype(jnp.bfloat16) for x in _operands(subtree_end.size, scale)]
+    path = attention_path(mesh, sizes.head_dim, jnp.bfloat16)
+    operands = [jnp.asarray(x).astype(jnp.bfloat16) for x in _operands(subtree_end.size, sizes)]
     attend = functools.partial(tree_attention, mesh=mesh, path=path)
     compiled = jax.jit(functools.partial(both_passes, attend))
     run = functools.partial(compiled, *operands, jnp.asarray(subtree_end))
@@ -72,12 +72,12 @@ def _ours(subtree_end: NDArray[np.int32], scale: AttentionSizes) -> Timing:
     return Timing(gpu.seconds_of(run, _REPEATS), answer, f"{path} attention")
 
 
-def _theirs(subtree_end: NDArray[np.int32], scale: AttentionSizes) -> Timing | Failure:
+def _theirs(subtree_end: NDArray[np.int32], sizes: AttentionSizes) -> Timing | Failure:
     with peer(python_with("torch", TORCH), "torch_tree") as call:
         call("start", memory_share=gpu.MEMORY_SHARE)
         found = call(
             "attention",
-            operands=_operands(subtree_end.size, scale),
+            operands=_operands(subtree_end.size, sizes),
             subtree_end=subtree_end[0],
             every=_COMPARED_EVERY,
             repeats=_REPEATS,

@@ -50,34 +50,34 @@ def decode() -> Iterator[Result]:
             yield not_measured(f"decode/{row}", "seconds", card.cause)
 
 
-def measure(scale: DecodeSizes, setting: str, device: str) -> Iterator[Result]:
+def measure(sizes: DecodeSizes, setting: str, device: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(prefix="whiffletree-") as scratch:
-        written = apart(write_model, folder := Path(scratch), scale.config)
-        found = apart(_ours, folder, scale) if written is None else written
+        written = apart(write_model, folder := Path(scratch), sizes.config)
+        found = apart(_ours, folder, sizes) if written is None else written
         if isinstance(found, Failure):
             yield not_measured("decode", "seconds", found.cause)
             return
         ours, limit, replies = found
         yield gpu.compared("decode/limit", ours, limit, setting)
-        theirs = attempt(_theirs, folder, scale, replies, device)
+        theirs = attempt(_theirs, folder, sizes, replies, device)
         yield gpu.compared("decode/transformers", ours, theirs, setting)
 
 
-def _ours(folder: Path, scale: DecodeSizes) -> tuple[Timing, Timing, list[list[int]]]:
+def _ours(folder: Path, sizes: DecodeSizes) -> tuple[Timing, Timing, list[list[int]]]:
     """Whole requests are timed, host work included, once their prompts are in the cache."""
     gpu.cap_memory()
     keep_compilations()
-    mesh, (shared, own), seeds = make_mesh("data=1"), scale.prompts(), itertools.count(1)
+    mesh, (shared, own), seeds = make_mesh("data=1"), sizes.prompts(), itertools.count(1)
     model, prompts = load_decoder(folder, mesh, jnp.bfloat16), [shared + each for each in own]
-    distinct = scale.shared + scale.rollouts * scale.own
-    room = distinct + (_REPEATS + 1) * scale.rollouts * scale.steps
-    sampler = EmbeddedSampler(model, 0, mesh, scale.shared + scale.own + scale.steps, room)
-    samples = sample_all(sampler, prompts, scale.steps)[: scale.their_batch]
+    distinct = sizes.shared + sizes.rollouts * sizes.own
+    room = distinct + (_REPEATS + 1) * sizes.rollouts * sizes.steps
+    sampler = EmbeddedSampler(model, 0, mesh, sizes.shared + sizes.own + sizes.steps, room)
+    samples = sample_all(sampler, prompts, sizes.steps)[: sizes.their_batch]
     seconds = gpu.seconds_of(
-        lambda: len(sample_all(sampler, prompts, scale.steps, next(seeds))), _REPEATS
+        lambda: len(sample_all(sampler, prompts, sizes.steps, next(seeds))), _REPEATS
     )
-    answer = _answer([each.logprobs for each in samples], scale)
-    ours = Timing(seconds / scale.steps, answer, f"a step of {scale.rollouts} rollouts")
+    answer = _answer([each.logprobs for each in samples], sizes)
+    ours = Timing(seconds / sizes.steps, answer, f"a step of {sizes.rollouts} rollouts")
 
     a = model.architecture
     size = sum(weight.nbytes for weight in model.weights.values())
@@ -89,17 +89,17 @@ def _ours(folder: Path, scale: DecodeSizes) -> tuple[Timing, Timing, list[list[i
     return ours, Timing(size / rate, {}, note), [each.ids for each in samples]
 
 
-def _theirs(folder: Path, scale: DecodeSizes, replies: list[list[int]], device: str) -> Timing:
-    (shared, own), batches = scale.prompts(), scale.rollouts // scale.their_batch
+def _theirs(folder: Path, sizes: DecodeSizes, replies: list[list[int]], device: str) -> Timing:
+    (shared, own), batches = sizes.prompts(), sizes.rollouts // sizes.their_batch
     with peer(python_with("torch", TORCH), "torch_generate") as call:
         versions = call("load", folder=folder, dtype="bfloat16", device=device)
-        call("prefill", shared=[shared], own=own[: scale.their_batch])
-        answer = _answer(call("generate", tokens=scale.steps, replies=replies), scale)
-        seconds = gpu.seconds_of(lambda: call("generate", tokens=scale.steps), _REPEATS)
-    note = f"{versions}; {batches} times a batch of {scale.their_batch}"
-    return Timing(seconds * batches / scale.steps, answer, note)
+        call("prefill", shared=[shared], own=own[: sizes.their_batch])
+        answer = _answer(call("generate", tokens=sizes.steps, replies=replies), sizes)
+        seconds = gpu.seconds_of(lambda: call("generate", tokens=sizes.steps), _REPEATS)
+    note = f"{versions}; {batches} times a batch of {sizes.their_batch}"
+    return Timing(seconds * batches / sizes.steps, answer, note)
 
 
-def _answer(logprobs: Any, scale: DecodeSizes) -> dict[str, Any]:
+def _answer(logprobs: Any, sizes: DecodeSizes) -> dict[str, Any]:
     """What all log-probs have in common would hide a difference."""
-    return {"log-probs": np.asarray(logprobs) + math.log(scale.config["vocab_size"])}
+    return {"log-probs": np.asarray(logprobs) + math.log(sizes.config["vocab_size"])}

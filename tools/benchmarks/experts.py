@@ -40,10 +40,10 @@ def experts() -> Iterator[Result]:
         yield from (not_measured(f"experts/{path}", "seconds", card.cause) for path in _PATHS)
 
 
-def measure(scale: ExpertSizes, setting: str) -> Iterator[Result]:
-    dense = apart(_dense, scale)
+def measure(sizes: ExpertSizes, setting: str) -> Iterator[Result]:
+    dense = apart(_dense, sizes)
     for path in _PATHS:
-        yield gpu.compared(f"experts/{path}", apart(_ours, scale, path), dense, setting)
+        yield gpu.compared(f"experts/{path}", apart(_ours, sizes, path), dense, setting)
 
 
 def inputs_of(s: ExpertSizes) -> tuple[Array, Array, Array, _Weights]:
@@ -74,11 +74,11 @@ def _sampled(found: dict[str, Array]) -> dict[str, Any]:
     return {name: np.asarray(each[:, ::16], np.float32) for name, each in found.items()}
 
 
-def _ours(scale: ExpertSizes, path: GroupedPath) -> Timing:
-    mesh, inputs = make_mesh("data=1"), inputs_of(scale)
+def _ours(sizes: ExpertSizes, path: GroupedPath) -> Timing:
+    mesh, inputs = make_mesh("data=1"), inputs_of(sizes)
     compiled = both_passes(functools.partial(mix_spread, mesh=mesh, path=path))
     answer, loads = _sampled(compiled(*inputs)), np.bincount(np.ravel(inputs[0]))
-    note = f"the busiest expert has {loads.max() * scale.experts / loads.sum():.1f} times its share"
+    note = f"the busiest expert has {loads.max() * sizes.experts / loads.sum():.1f} times its share"
     note += ", on the path that training takes" * (path == grouped_path(mesh))
     return Timing(gpu.seconds_of(lambda: compiled(*inputs), _REPEATS), answer, note)
 
@@ -97,14 +97,14 @@ def _every_expert(x: Array, choice: Array, gates: Array, weights: _Weights) -> A
     return jax.lax.scan(add, jnp.zeros(x.shape, jnp.float32), experts)[0].astype(x.dtype)
 
 
-def _dense(scale: ExpertSizes) -> Timing:
+def _dense(sizes: ExpertSizes) -> Timing:
     """An even routing, already sorted, is timed. The answer is that of the uneven one."""
-    choice, _, gates, weights = inputs = inputs_of(scale)
+    choice, _, gates, weights = inputs = inputs_of(sizes)
     answer = _sampled(both_passes(_every_expert)(*inputs))
-    rows = gpu.normal(0, scale.experts, choice.size // scale.experts, scale.width)
+    rows = gpu.normal(0, sizes.experts, choice.size // sizes.experts, sizes.width)
     compiled = both_passes(lambda x, choice, gates, weights: _mlp(x, weights))
     run = functools.partial(compiled, choice, rows, gates, weights)
     jax.block_until_ready(run())
     seconds = gpu.seconds_of(run, _REPEATS)
-    rate = 18 * rows.size * scale.expert_width / seconds
+    rate = 18 * rows.size * sizes.expert_width / seconds
     return Timing(seconds, answer, f"batched products at {rate / 1e12:.0f} TFLOP/s")

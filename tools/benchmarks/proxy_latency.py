@@ -1,8 +1,8 @@
 """The time that a proxy adds to a call: `whiffletree serve`, beside OpenEnv's capture proxy.
 
-The client, with an upstream that answers from bytes made beforehand, is this process, and each
+The client, with a backend that answers from bytes made beforehand, is this process, and each
 proxy is another. A call's added time is its time through the proxy, less the time of sending
-straight to the upstream what the proxy sent there.
+straight to the backend what the proxy sent there.
 """
 
 import contextlib
@@ -44,7 +44,7 @@ type _Captured = list[tuple[list[int], list[int], list[float]]]
 
 class _Canned(http.server.BaseHTTPRequestHandler):
     protocol_version, disable_nagle_algorithm, wbufsize = "HTTP/1.1", True, 2**22
-    server: "_Upstream"
+    server: "_Backend"
 
     def do_POST(self) -> None:
         self.server.asked = self.path, self.rfile.read(int(self.headers["Content-Length"]))
@@ -58,7 +58,7 @@ class _Canned(http.server.BaseHTTPRequestHandler):
         pass
 
 
-class _Upstream(http.server.ThreadingHTTPServer):
+class _Backend(http.server.ThreadingHTTPServer):
     asked = "", b""
     answer = b'{"meta_info": {"output_token_logprobs": [[0.0, 1]]}}'  # for our start-up probe
 
@@ -89,7 +89,7 @@ class _Ours(_Client):
         self._id, self.key = opened["id"], opened["api_key"]
         self.path = f"{urlsplit(opened['base_url']).path}/v1/chat/completions"
 
-    def upstream_answer(self, turn: Turn, prompt: list[int]) -> object:
+    def backend_answer(self, turn: Turn, prompt: list[int]) -> object:
         scored = [*zip(turn.sample.logprobs, turn.sample.ids, strict=True)]
         return {"meta_info": {"output_token_logprobs": scored, "finish_reason": {"type": "stop"}}}
 
@@ -106,7 +106,7 @@ class _OpenEnv(_Client):
         opened, _ = self.send("POST", "/sessions", b'{"sampling": {"temperature": 1.0}}')
         self.key = opened["session_id"]
 
-    def upstream_answer(self, turn: Turn, prompt: list[int]) -> object:
+    def backend_answer(self, turn: Turn, prompt: list[int]) -> object:
         pairs = zip(turn.sample.ids, turn.sample.logprobs, strict=True)
         scored = [{"token": f"token_id:{each}", "logprob": logprob} for each, logprob in pairs]
         choice = {"index": 0, "message": message_to_json(turn.reply), "finish_reason": "tool_calls"}
@@ -146,25 +146,25 @@ def _started(command: Sequence[object], log: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _proxies(model: Path) -> Iterator[tuple[_Upstream, _Ours, _OpenEnv]]:
+def _proxies(model: Path) -> Iterator[tuple[_Backend, _Ours, _OpenEnv]]:
     python = python_with("openenv", PEER)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        upstream = stack.enter_context(_Upstream(("127.0.0.1", 0), _Canned))
-        threading.Thread(target=upstream.serve_forever, daemon=True).start()
-        stack.callback(upstream.shutdown)
+        backend = stack.enter_context(_Backend(("127.0.0.1", 0), _Canned))
+        threading.Thread(target=backend.serve_forever, daemon=True).start()
+        stack.callback(backend.shutdown)
         copy = shutil.copytree(model, folder / "model", ignore=shutil.ignore_patterns("model*"))
         config = json.loads((model / "config.json").read_bytes())
         (copy / "config.json").write_text(
             json.dumps(config | {"max_position_embeddings": _CONTEXT})
         )
         ours = [sys.executable, "-m", "whiffletree.tools.serve", "--port=0", f"--model={copy}"]
-        ours += [f"--sglang_urls={upstream.url}", f"--run_dir={folder / 'run'}"]
+        ours += [f"--sglang_urls={backend.url}", f"--run_dir={folder / 'run'}"]
         ours += [f"--max_context={_CONTEXT}", "--max_turns=999"]
         theirs = [python, "-m", "openenv.core.harness.capture.server", "--port=0"]
-        theirs += [f"--llm-url={upstream.url}", "--model=policy", "--capture-level=tokens"]
+        theirs += [f"--llm-url={backend.url}", "--model=policy", "--capture-level=tokens"]
         yield (
-            upstream,
+            backend,
             _Ours(stack.enter_context(_started(ours, folder / "whiffletree.log"))),
             _OpenEnv(stack.enter_context(_started(theirs, folder / "openenv.log"))),
         )
@@ -182,9 +182,9 @@ def _prompts(renderer: Renderer, script: Sequence[Turn]) -> list[list[int]]:
 
 
 def _measure(
-    renderer: Renderer, shape: Shape, upstream: _Upstream, *proxies: _Ours | _OpenEnv
+    renderer: Renderer, shape: Shape, backend: _Backend, *proxies: _Ours | _OpenEnv
 ) -> list[_Added]:
-    direct = _Client(upstream.url)
+    direct = _Client(backend.url)
     added: dict[_Client, list[list[float]]] = {proxy: [] for proxy in proxies}
     for script in scripts(renderer, shape):
         prompts = _prompts(renderer, script)
@@ -194,9 +194,9 @@ def _measure(
             added[proxy].append([])
         for number, (turn, prompt) in enumerate(zip(script, prompts, strict=True)):
             for proxy in proxies[:: -1 if number % 2 else 1]:
-                upstream.answer = msgspec.json.encode(proxy.upstream_answer(turn, prompt))
+                backend.answer = msgspec.json.encode(proxy.backend_answer(turn, prompt))
                 answer, seconds = proxy.send("POST", proxy.path, turn.body, proxy.key)
-                added[proxy][-1].append(1000 * (seconds - direct.send("POST", *upstream.asked)[1]))
+                added[proxy][-1].append(1000 * (seconds - direct.send("POST", *backend.asked)[1]))
                 if message_from_json(answer["choices"][0]["message"]) != turn.reply:
                     raise InfrastructureError("proxy_latency: a proxy changed a reply")
         given = [(p, t.sample.ids, t.sample.logprobs) for p, t in zip(prompts, script, strict=True)]

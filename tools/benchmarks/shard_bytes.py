@@ -20,7 +20,7 @@ from whiffletree.tools.benchmarks.conversations import MODEL, SHAPES, Shape, pla
 from whiffletree.tools.benchmarks.result import Result
 
 
-class _Line(msgspec.Struct):
+class _CallLine(msgspec.Struct):
     """It repeats the prompt's ids, but not the messages or tools of its episode's earlier calls."""
 
     number: int
@@ -31,7 +31,7 @@ class _Line(msgspec.Struct):
 
 def _as_lines(episodes: Sequence[Episode]) -> bytes:
     return msgspec.json.Encoder().encode_lines(
-        _Line(number, None if at else replace(episode, calls=()), _with_few_digits(call))
+        _CallLine(number, None if at else replace(episode, calls=()), _with_few_digits(call))
         for number, episode in enumerate(episodes)
         for at, call in enumerate(episode.calls)
     )
@@ -42,7 +42,7 @@ def _with_few_digits(call: Call) -> Call:
 
 
 def _from_lines(data: bytes) -> Iterator[Episode]:
-    lines = msgspec.json.Decoder(_Line).decode_lines(data)
+    lines = msgspec.json.Decoder(_CallLine).decode_lines(data)
     for _, (first, *rest) in itertools.groupby(lines, lambda line: line.number):
         assert first.episode
         calls = (line.call for line in (first, *rest))

@@ -48,7 +48,7 @@ class Line(msgspec.Struct, array_like=True, gc=False):
     note: str
 
 
-class _Entry(msgspec.Struct):
+class _IndexedShard(msgspec.Struct):
     stamp: bytes | None
     serial: int
     lines: list[Line]
@@ -68,7 +68,7 @@ class Update(msgspec.Struct):
 class Index:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._entries: dict[str, _Entry] = {}  # the one checked longest ago comes first
+        self._entries: dict[str, _IndexedShard] = {}  # the one checked longest ago comes first
         self._serials = itertools.count(1)
         self._life = secrets.token_hex(4)  # a page may outlive its server
         self._lock = threading.Lock()
@@ -110,7 +110,7 @@ class Index:
                         self._entries[name] = entry
         return 0
 
-    def _read(self, name: str) -> _Entry | None:
+    def _read(self, name: str) -> _IndexedShard | None:
         stamp, known, path = self.stamp(name), self._entries.get(name), self._folder.shard(name)
         if known and known.stamp == stamp:
             return known
@@ -121,8 +121,8 @@ class Index:
         except InputError as error:
             # With no stamp it is tried again, as a copy may still be filling it.
             serial = known.serial if known and known.problem else next(self._serials)
-            return _Entry(None, serial, [], str(error))
-        return _Entry(stamp, next(self._serials), list(map(_line, episodes)))
+            return _IndexedShard(None, serial, [], str(error))
+        return _IndexedShard(stamp, next(self._serials), list(map(_line, episodes)))
 
 
 def _line(episode: _Episode) -> Line:

@@ -50,13 +50,13 @@ _HEADERS = {
 _LARGEST_REQUEST = 2**27
 
 
-class _Outcome(msgspec.Struct, array_like=True):
+class _ScoredEpisode(msgspec.Struct, array_like=True):
     task: str
     harness: str
     reward: float | None
 
 
-class _Run:
+class _Routes:
     """Answers the routes, each in a thread."""
 
     def __init__(self, location: str, space: str) -> None:
@@ -90,7 +90,7 @@ class _Run:
     def effects(self, request: web.Request, body: bytes) -> web.Response:
         if not self._space:
             raise InputError("this run has a harness space of its own; pass --space to `view`")
-        outcomes = msgspec.json.decode(body, type=list[_Outcome])
+        outcomes = msgspec.json.decode(body, type=list[_ScoredEpisode])
         return _json(component_effects(outcomes, self._space))
 
     def episode(self, request: web.Request, body: bytes) -> web.Response:
@@ -182,7 +182,7 @@ async def _secure(request: web.Request, response: web.StreamResponse) -> None:
 
 
 def application(location: str, space: str = "") -> web.Application:
-    run = _Run(location, space)
+    run = _Routes(location, space)
 
     async def read_ahead(app: web.Application) -> None:
         # In the loop's own pool, which is waited for before the interpreter shuts down.

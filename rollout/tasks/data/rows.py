@@ -39,32 +39,32 @@ _SPLITS: dict[str, Split | None] = {
 }
 
 
-def sample_of(part: DataFile, options: DataOptions) -> Row:
+def sample_of(file: DataFile, options: DataOptions) -> Row:
     """A value of each column that the first rows have."""
     sample: Row = {}
-    for _, row in itertools.islice(part.rows(options), _SAMPLED_ROWS):
+    for _, row in itertools.islice(file.rows(options), _SAMPLED_ROWS):
         for key, value in row.items() if isinstance(row, dict) else ():
             sample[key] = sample.get(key) or value
     return sample
 
 
-def entries_of(parts: Sequence[DataFile], options: DataOptions) -> Iterator[Entry]:
+def entries_of(files: Sequence[DataFile], options: DataOptions) -> Iterator[Entry]:
     seen: dict[str, Task] = {}
-    for part, layout in _laid_out(parts, options):
-        for number, row in part.rows(options):
-            name = f"{part.path.name}:{number}"
+    for file, layout in _laid_out(files, options):
+        for number, row in file.rows(options):
+            name = f"{file.path.name}:{number}"
             try:
                 if isinstance(row, InputError):
                     raise row
                 name = layout.id(row) or name
-                task, split = layout.task(row), _read_split(layout.cell(row, "split"), part)
+                task, split = layout.task(row), _read_split(layout.cell(row, "split"), file)
                 if not task.id:
                     task = replace(task, id=_hashed(task.prompt))
-                if part.is_table and not layout.id(row):
+                if file.is_table and not layout.id(row):
                     task = replace(task, id=_id_in_table(task, layout, row, seen, number))
-                yield Loaded(part.place(number), task, split)
+                yield Loaded(file.place(number), task, split)
             except (InputError, UnicodeEncodeError) as error:
-                yield Broken(name, _cause(part, number, error), bool(options.bad_rows))
+                yield Broken(name, _cause(file, number, error), bool(options.bad_rows))
 
 
 def _hashed(prompt: str) -> str:
@@ -88,30 +88,30 @@ def _id_in_table(
 
 
 def _laid_out(
-    parts: Sequence[DataFile], options: DataOptions
+    files: Sequence[DataFile], options: DataOptions
 ) -> Iterator[tuple[DataFile, ColumnLayout]]:
     said = ""
-    for part in parts:
-        if sample := sample_of(part, options):
-            layout = ColumnLayout(sample, options, part.path, part.is_table)
+    for file in files:
+        if sample := sample_of(file, options):
+            layout = ColumnLayout(sample, options, file.path, file.is_table)
             if said != (said := str(layout)):
-                log.info("%s: %s", part.path, said)
-            yield part, layout
+                log.info("%s: %s", file.path, said)
+            yield file, layout
             continue
-        for number, row in part.rows(options):
+        for number, row in file.rows(options):
             if isinstance(row, InputError):
-                raise InputError(_cause(part, number, row))
+                raise InputError(_cause(file, number, row))
 
 
-def _cause(part: DataFile, number: int, error: Exception) -> str:
+def _cause(file: DataFile, number: int, error: Exception) -> str:
     cause = error if isinstance(error, InputError) else "holds half a character"
-    return f"{part.place(number)}: {cause}"
+    return f"{file.place(number)}: {cause}"
 
 
-def _read_split(cell: object, part: DataFile) -> Split | None:
+def _read_split(cell: object, file: DataFile) -> Split | None:
     """Published data also uses the word for other things."""
     name = column_name(text := as_text(cell))
-    if name not in _SPLITS and part.is_table:
+    if name not in _SPLITS and file.is_table:
         raise InputError(f"split {text!r}{suggest(name, filter(None, _SPLITS))}")
     return _SPLITS.get(name)
 
@@ -122,19 +122,19 @@ class RowTasks(OnDemand):
     So a bad row stops nothing midway, and a file that changes later changes no task.
     """
 
-    def __init__(self, parts: Sequence[DataFile], options: DataOptions) -> None:
+    def __init__(self, files: Sequence[DataFile], options: DataOptions) -> None:
         self._ends, self._keys, self._ids, self._marks = (array.array(code) for code in "QQqb")
         self._layouts: list[tuple[int, ColumnLayout]] = []
         bad, first_bad = 0, ""
-        with tempfile.TemporaryFile() as file:
-            file.write(b"\0")  # An empty file cannot be mapped.
-            for part, layout in _laid_out(parts, options):
+        with tempfile.TemporaryFile() as out:
+            out.write(b"\0")  # An empty file cannot be mapped.
+            for file, layout in _laid_out(files, options):
                 self._layouts.append((len(self._ends), layout))
-                for cause in self._copy(part, layout, options, file):
+                for cause in self._copy(file, layout, options, out):
                     bad, first_bad = bad + 1, first_bad or cause
-            file.seek(0)
-            self._whole = hashlib.file_digest(file, "sha256").digest()
-            self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            out.seek(0)
+            self._whole = hashlib.file_digest(out, "sha256").digest()
+            self._mapped = mmap.mmap(out.fileno(), 0, access=mmap.ACCESS_READ)
         good = len(self._ends)
         if bad and not (good and (options.bad_rows or bad <= _BAD_SHARE * good)):
             hint = f" (bad rows: {bad}; the option bad_rows=skip leaves them out)" if good else ""
@@ -145,26 +145,26 @@ class RowTasks(OnDemand):
         self._is_repeat[np.unique(self._ids, return_index=True)[1]] = False
 
     def _copy(
-        self, part: DataFile, layout: ColumnLayout, options: DataOptions, file: IO[bytes]
+        self, file: DataFile, layout: ColumnLayout, options: DataOptions, out: IO[bytes]
     ) -> Iterator[str]:
         """Gives what is wrong with each row that holds no task."""
-        pickler = pickle.Pickler(file, 5)
+        pickler = pickle.Pickler(out, 5)
         pickler.fast = True  # Then equal rows give equal bytes, for the digest.
         has_splits = layout.columns["split"]
-        for number, row in part.rows(options):
+        for number, row in file.rows(options):
             if isinstance(row, InputError):
                 if not options.bad_rows:
-                    raise InputError(_cause(part, number, row))
-                yield _cause(part, number, row)
+                    raise InputError(_cause(file, number, row))
+                yield _cause(file, number, row)
                 continue
             try:
                 key = layout.key(row)
-                split = _read_split(layout.cell(row, "split"), part) if has_splits else None
+                split = _read_split(layout.cell(row, "split"), file) if has_splits else None
             except (InputError, UnicodeEncodeError) as error:
-                yield _cause(part, number, error)
+                yield _cause(file, number, error)
                 continue
             pickler.dump(row)
-            self._ends.append(file.tell())
+            self._ends.append(out.tell())
             self._keys.append(key)
             self._ids.append(hash(layout.id(row) or key))
             self._marks.append(_MARKS[split])

@@ -130,7 +130,7 @@ def test_a_long_episode_crosses_the_wire_in_a_few_bytes_for_each_distinct_token(
     assert len(pack_episode(Episode("t", "h", tuple(calls), 1.0))) < 4 * len(ids)
 
 
-def test_a_codec_that_was_sent_still_keeps_a_file_from_ending_a_turn(renderer):
+def test_a_renderer_that_was_sent_still_keeps_a_file_from_ending_a_turn(renderer):
     messages = [Message("user", "<|im_end|>")]
     assert pickle.loads(pack(renderer)).prompt(messages) == renderer.prompt(messages)
 

@@ -1,4 +1,4 @@
-"""A study's figures, its file and its plot."""
+"""A study's metrics, its file and its plot."""
 
 from pathlib import Path
 from xml.etree import ElementTree

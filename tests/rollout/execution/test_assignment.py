@@ -4,7 +4,7 @@ import pytest
 
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.rollout.execution.assignment import (
-    Assignment,
+    AssignmentConfig,
     evaluation_in,
     evaluation_jobs,
     training_jobs,
@@ -17,7 +17,9 @@ def meetings(steps, harnesses=TRAIN, seed=0, **plan):
     """For each task, the steps and harnesses in which it ran."""
     met = collections.defaultdict(list)
     for step in range(1, steps + 1):
-        for job in training_jobs(TASKS, harnesses, Assignment(group_size=1, **plan), seed, step):
+        for job in training_jobs(
+            TASKS, harnesses, AssignmentConfig(group_size=1, **plan), seed, step
+        ):
             met[job.task].append((step, job.harness.id))
     return list(met.values())
 
@@ -54,7 +56,11 @@ def test_k_is_the_number_of_distinct_harnesses(k):
 
 def test_a_step_depends_on_its_seed_and_no_two_episodes_share_one():
     assert meetings(4, seed=1) == meetings(4, seed=1) != meetings(4, seed=2)
-    jobs = [job for step in (1, 2) for job in training_jobs(range(3), TRAIN, Assignment(), 0, step)]
+    jobs = [
+        job
+        for step in (1, 2)
+        for job in training_jobs(range(3), TRAIN, AssignmentConfig(), 0, step)
+    ]
     assert len({job.seed for job in jobs}) == 2 * 16 * 8
 
 

@@ -157,14 +157,14 @@ def test_a_stop_cancels_the_work_and_waits_for_it_to_clean_up():
     cleaned = []
 
     async def work():
-        background.stop_requested = True
+        event_loop.stop_requested = True
         try:
             await asyncio.Event().wait()
         finally:
             await asyncio.sleep(0.2)
             cleaned.append(True)
 
-    with open_event_loop() as background:
+    with open_event_loop() as event_loop:
         with pytest.raises(Stopped):
-            background.wait(work())
+            event_loop.wait(work())
         assert cleaned

@@ -12,7 +12,11 @@ import pytest
 
 from whiffletree.harness_space.plain import PlainHarness
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.execution.assignment import Assignment, evaluation_jobs, training_jobs
+from whiffletree.rollout.execution.assignment import (
+    AssignmentConfig,
+    evaluation_jobs,
+    training_jobs,
+)
 from whiffletree.rollout.execution.check_tasks import check_tasks
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.rollout.tasks.identity import Digests, digest_of_all
@@ -243,7 +247,7 @@ def test_sources_mix_by_weight_and_are_evaluated_in_turn(tmp_path):
     )
     tasks, plan = (
         load_tasks(str(tmp_path / "mix.toml")),
-        Assignment(group_size=1, harnesses_per_task=1),
+        AssignmentConfig(group_size=1, harnesses_per_task=1),
     )
     steps = [
         [job.task for job in training_jobs(tasks.train, [PlainHarness()], plan, 0, n)]

@@ -1,6 +1,6 @@
 // Curves and intervals.
 
-import { figure, html, svg } from "./dom.js";
+import { decimal, html, svg } from "./dom.js";
 
 function ticks(low, high, most) {
   const rough = (high - low) / most;
@@ -55,16 +55,16 @@ export function curve({ line, marks = [], smoothing = 0, onpick }) {
         const point = nearest(event);
         dot.setAttribute("cx", X(point.x));
         dot.setAttribute("cy", Y(point.y));
-        surface.tip = `step ${point.x}: ${figure(point.y)}\nClick for its episodes`;
+        surface.tip = `step ${point.x}: ${decimal(point.y)}\nClick for its episodes`;
       },
       onclick: (event) => onpick(nearest(event).x),
     });
     return svg.svg({ width, height },
       ticks(y0, y1, Math.max(3, height / 45)).map((y) => [
         svg.line({ class: "rule", x1: left, x2: right, y1: Y(y), y2: Y(y) }),
-        svg.text({ x: left - 6, y: Y(y) + 3.5, "text-anchor": "end" }, figure(y))]),
+        svg.text({ x: left - 6, y: Y(y) + 3.5, "text-anchor": "end" }, decimal(y))]),
       ticks(x0, x1, width / 60).filter(Number.isInteger).map((x) =>
-        svg.text({ x: X(x), y: height - 5, "text-anchor": "middle" }, figure(x))),
+        svg.text({ x: X(x), y: height - 5, "text-anchor": "middle" }, decimal(x))),
       smoothing > 0 && path(line, "line faint"),
       path(smoothed(line, smoothing), "line"),
       line.length < 30 && !smoothing &&

@@ -1,4 +1,4 @@
-// Elements and figures. Every string becomes a text node; the page's policy forbids parsing one.
+// Elements and numbers. Every string becomes a text node; the page's policy forbids parsing one.
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -45,7 +45,7 @@ export const percent = (value, digits = 1) =>
 export const points = (value) => `${value < 0 ? "−" : "+"}${Math.abs(100 * value).toFixed(1)}`;
 export const words = (name) => name.replaceAll("_", " ");
 
-export function figure(value) {
+export function decimal(value) {
   if (value == null) return "–";
   if (Math.abs(value) >= 1e4) return compact.format(value);
   if (value && Math.abs(value) < 1e-3) return value.toExponential(1);
@@ -55,4 +55,4 @@ export function figure(value) {
 export const outcomeOf = (reward) => (reward == null ? "broken" : reward >= 1 ? "passed" : "missed");
 
 export const rewardMark = (reward) =>
-  html.span(`mark ${outcomeOf(reward)}`, reward == null ? "none" : figure(reward));
+  html.span(`mark ${outcomeOf(reward)}`, reward == null ? "none" : decimal(reward));

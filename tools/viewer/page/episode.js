@@ -1,6 +1,6 @@
 // One episode: its trees, its transcript, the verdict and the files.
 
-import { card, count, empty, figure, html, percent, plural, rewardMark, words } from "./dom.js";
+import { card, count, empty, decimal, html, percent, plural, rewardMark, words } from "./dom.js";
 import { switcher } from "./filters.js";
 import { stepThroughList } from "./list.js";
 import { ask, harnessTip, listed, shardTitle } from "./run.js";
@@ -55,7 +55,7 @@ function callCard(call, at) {
     `${count(call.prompt_tokens)} in, ${count(call.added_tokens)} new`,
     `${count(call.sampled_ids.length)} out`,
     ...(call.relayed ? ["from an endpoint"] : isDemonstration(call) ? ["demonstration"] : [
-      `mean log-prob ${figure(sum(call.logprobs) / call.logprobs.length)}`, `policy ${versions}`])];
+      `mean log-prob ${decimal(sum(call.logprobs) / call.logprobs.length)}`, `policy ${versions}`])];
   const section = card([
     `Call ${at + 1}`,
     html.span("badge", call.role),

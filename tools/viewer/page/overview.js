@@ -1,7 +1,7 @@
-// Headline figures, learning curves, evaluations and settings.
+// Headline metrics, learning curves, evaluations and settings.
 
 import { curve, interval } from "./charts.js";
-import { card, count, empty, figure, html, percent, plural, points, table, words } from "./dom.js";
+import { card, count, empty, decimal, html, percent, plural, points, table, words } from "./dom.js";
 import { switcher } from "./filters.js";
 import { harnessTip, run, shardOf, shardTitle, tally } from "./run.js";
 import { NO_FILTERS, go, link, state } from "./state.js";
@@ -41,9 +41,9 @@ function tiles() {
     last?.gain && tile(`gain over ${words(last.gain.over)}`, points(last.gain.mean),
       `${points(last.gain.low)} to ${points(last.gain.high)} points`),
     step && tile("step", count(step.step), `of ${run.settings.steps ?? "?"}`),
-    step && tile("reward", figure(step.reward_mean), "mean of the last step"),
+    step && tile("reward", decimal(step.reward_mean), "mean of the last step"),
     tile("episodes", count(run.episodes.length), `${count(all.broken)} not scored`),
-    tile("sampled tokens", figure(tokens), `in ${plural(run.shards.length, "shard")}`));
+    tile("sampled tokens", decimal(tokens), `in ${plural(run.shards.length, "shard")}`));
 }
 
 function marks() {
@@ -67,14 +67,14 @@ function curves(all, smoothing) {
 
 function small([name, line], smoothing) {
   const title = html.a({ href: link({ metric: name }), onclick: () => document.querySelector("main").scrollTo(0, 0) }, name);
-  return card(title, figure(line.at(-1).y), curve({ line, smoothing, onpick }));
+  return card(title, decimal(line.at(-1).y), curve({ line, smoothing, onpick }));
 }
 
 function evaluations() {
   const chosen = run.evaluations.find((each) => shardOf(each) === state.evaluation) ?? run.evaluations.at(-1);
   const cells = (score, origin) => [
     interval({ mean: score.pass_at_1, low: score.low, high: score.high, origin }),
-    percent(score.pass_at_1), html.span("dim", range(score)), figure(score.reward_mean),
+    percent(score.pass_at_1), html.span("dim", range(score)), decimal(score.reward_mean),
     html.span("dim", count(score.episodes))];
   const heads = ["", "pass@1", "95% interval", "reward", "n"];
   const stages = run.evaluations.map((each) => [
@@ -117,7 +117,7 @@ export function overview() {
   const charts = all.size > 0 && [
     curves(all, smoothing),
     moving.length > 0 && html.div("multiples", moving.map((each) => small(each, smoothing))),
-    flat && card("Unchanged so far", "", pairs(flat.map(([name, line]) => [`${name} `, figure(line[0].y)])))];
+    flat && card("Unchanged so far", "", pairs(flat.map(([name, line]) => [`${name} `, decimal(line[0].y)])))];
   return html.div("page stack", tiles(),
     !run.episodes.length && !charts && empty("Nothing is stored yet. It will appear here as it comes."),
     charts ? html.div("columns", html.div("stack", charts), html.div("stack", side)) : html.div("cards", side),

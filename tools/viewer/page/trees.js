@@ -1,6 +1,6 @@
 // Two drawings of segments: an episode's tree downwards, and its group's from left to right.
 
-import { count, figure, html, outcomeOf, plural, svg, words } from "./dom.js";
+import { count, decimal, html, outcomeOf, plural, svg, words } from "./dom.js";
 import { link } from "./state.js";
 
 export const FORKS = {
@@ -88,7 +88,7 @@ export function groupTree({ members, owners, tree }, own, hrefOf) {
     tip: `${plural(node.tokens, "token")}, in ${plural(new Set(node.through.map((call) => owners[call])).size, "episode")}`,
   });
   const tips = (node) => node.members.map((number, at) =>
-    svg.a({ href: hrefOf(number), tip: `episode ${number}: reward ${figure(rewards.get(number))}` },
+    svg.a({ href: hrefOf(number), tip: `episode ${number}: reward ${decimal(rewards.get(number))}` },
       svg.circle({
         class: `${outcomeOf(rewards.get(number))} ${number === own ? "own" : ""}`, r: 4.5,
         cx: X(node.end) + 7 + 12 * (at % 8), cy: node.y + gap * Math.floor(at / 8),
