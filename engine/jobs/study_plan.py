@@ -16,6 +16,7 @@ from whiffletree.rollout.eval.scores import Stage, shard_name
 from whiffletree.rollout.execution.assignment import AssignmentConfig
 from whiffletree.rollout.execution.scheduler import SchedulerConfig
 from whiffletree.rollout.filesystem import Place, place_of
+from whiffletree.rollout.sandboxes import backend_of
 from whiffletree.rollout.store.run_folder import RunFolder
 
 
@@ -90,7 +91,7 @@ def plan_seed(study: StudyConfig, seed: int) -> SeedPlan:
 
     def evaluate(model: str, where: str, spec: str, episodes: int, is_cli: bool = False) -> None:
         settings = replace(starting_from(model, still), lora=LoraConfig(), eval_episodes=episodes)
-        if is_cli and settings.rollouts.sandbox == "embedded":
+        if is_cli and not backend_of(settings.rollouts.sandbox).has_processes:
             settings = replace(settings, rollouts=replace(settings.rollouts, sandbox="bubblewrap"))
         name = re.sub(r"[^\w.@+-]", "_", f"{model}-in-{where}")
         add(name, replace(settings, harnesses=spec, eval_harnesses=spec), trains=False)

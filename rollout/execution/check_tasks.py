@@ -17,7 +17,7 @@ from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.execution.cheats import EMPTY_PROGRAMS, cheats_for
 from whiffletree.rollout.execution.steps import open_for, steps_of, why_unrunnable, work_through
-from whiffletree.rollout.sandboxes import check_sandbox
+from whiffletree.rollout.sandboxes import backend_of, check_sandbox
 from whiffletree.rollout.task import Task, Verdict
 from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded
 from whiffletree.rollout.tasks.sources import read_entries
@@ -162,7 +162,7 @@ async def _paying(task: Task, untouched: Verdict, kind: str, limits: Limits) -> 
         return untouched.reward if verdict.broken else verdict.reward
 
     paying: dict[str, float] = {}
-    for cheat in cheats_for(task, untouched.detail, has_processes=kind != "embedded"):
+    for cheat in cheats_for(task, untouched.detail, backend_of(kind).has_processes):
         if cheat.name in paying or (reward := await earned(cheat)) <= untouched.reward:
             continue
         if cheat.name == EMPTY_PROGRAMS or reward > await earned(cheat.harmless()):

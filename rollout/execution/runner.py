@@ -30,7 +30,7 @@ from whiffletree.proxy.sampler import Sampler, ScriptedSampler
 from whiffletree.rollout.artifacts import ArtifactConfig, Changes
 from whiffletree.rollout.episode import Episode, with_broken_ranked_last
 from whiffletree.rollout.execution.steps import open_for, why_unrunnable, work_through
-from whiffletree.rollout.sandboxes import SandboxKind, check_sandbox
+from whiffletree.rollout.sandboxes import SandboxKind, backend_of, check_sandbox
 from whiffletree.rollout.sandboxes.waiting import run_out, timed_by
 from whiffletree.rollout.task import Task
 from whiffletree.rollout.tasks.identity import content_digest
@@ -257,7 +257,7 @@ def refuse_unrunnable(
             raise InputError(f"task {task.id} {cause}")
     for harness in harnesses:
         if isinstance(harness, Cli):
-            if sandbox == "embedded":
+            if not backend_of(sandbox).has_processes:
                 raise InputError(f"{harness.id} needs --sandbox=bubblewrap or --sandbox=docker")
             harness.require_installed()
 

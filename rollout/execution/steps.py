@@ -12,7 +12,8 @@ from whiffletree.harness_space.sandbox import FileError, Limits, Sandbox
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import Changes
-from whiffletree.rollout.sandboxes import open_sandbox
+from whiffletree.rollout.sandboxes import backend_of, open_sandbox
+from whiffletree.rollout.sandboxes.backend import KeepsProcesses
 from whiffletree.rollout.task import Step, Task, Verdict
 from whiffletree.rollout.verifiers.grading import (
     CheckerError,
@@ -28,9 +29,9 @@ Returns its last message and its transcript."""
 
 def why_unrunnable(task: Task, kind: str) -> str | None:
     """The end of a sentence about the task."""
-    if task.container and kind != "docker":
+    if task.container and not backend_of(kind).runs_images:
         return "needs its own image: pass --sandbox=docker"
-    if task.needs_processes and kind == "embedded":
+    if task.needs_processes and not backend_of(kind).has_processes:
         return "needs real processes: pass --sandbox=bubblewrap"
     return None
 
@@ -78,8 +79,6 @@ async def work_through(
     A step that is not reached scores no more than any before it, nor than the lowest reward. Were
     it left out, stopping at a gate or breaking a step would beat going on and failing.
     """
-    from whiffletree.rollout.sandboxes.docker import DockerSandbox
-
     steps, verdicts = steps_of(task), list[Verdict]()
     for index, step in enumerate(steps):
         if cause := await _prepare(step, sandbox):
@@ -90,8 +89,8 @@ async def work_through(
         if changes:
             await changes.begin(sandbox)
         said = await act(step.prompt, step.agent_seconds)
-        if isinstance(sandbox, DockerSandbox) and not sandbox.limits.keep_processes:
-            await sandbox.end_processes()
+        if isinstance(sandbox, KeepsProcesses):
+            await sandbox.stop_agent()
         if changes:
             await changes.end(sandbox)
         part = replace(task, verifier=step.verifier, verifier_seconds=step.verifier_seconds)

@@ -1,5 +1,6 @@
 """The places where an episode's commands run. None of them falls back to the host."""
 
+import pkgutil
 import posixpath
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
@@ -8,17 +9,28 @@ from typing import Literal
 
 from whiffletree.harness_space.sandbox import Limits, Sandbox
 from whiffletree.proxy.errors import InfrastructureError, InputError
-from whiffletree.rollout.sandboxes.bubblewrap import open_bubblewrap
+from whiffletree.rollout.sandboxes.backend import Backend, SandboxSpec
 from whiffletree.rollout.sandboxes.container import Container
-from whiffletree.rollout.sandboxes.embedded import open_embedded
 
-__all__ = ["SANDBOXES", "Container", "SandboxKind", "check_sandbox", "open_sandbox"]
+__all__ = ["SANDBOXES", "Container", "SandboxKind", "backend_of", "check_sandbox", "open_sandbox"]
 
-type SandboxKind = Literal["embedded", "bubblewrap", "docker"]
+SANDBOXES = {
+    "embedded": "whiffletree.rollout.sandboxes.embedded:BACKEND",
+    "bubblewrap": "whiffletree.rollout.sandboxes.bubblewrap:BACKEND",
+    "docker": "whiffletree.rollout.sandboxes.docker:BACKEND",
+}
+"""The values of `--sandbox`. Only the one in use is imported, since an SDK is slow to load."""
+
+type SandboxKind = Literal[*SANDBOXES]  # type: ignore[valid-type]
 
 _DEFAULT_LIMITS = Limits()
 
-SANDBOXES = "embedded", "bubblewrap", "docker"
+
+def backend_of(kind: str) -> Backend:
+    if kind not in SANDBOXES:
+        raise InputError(f"sandbox {kind!r}: choose one of {', '.join(SANDBOXES)}")
+    backend: Backend = pkgutil.resolve_name(SANDBOXES[kind])
+    return backend
 
 
 def open_sandbox(
@@ -34,34 +46,27 @@ def open_sandbox(
     `mounts` gives the host's folders that it may read, by their path inside. In a task's own
     `container` the workspace may be `/`, or empty for the image's working folder.
     """
-    if kind not in SANDBOXES:
-        raise InputError(f"sandbox {kind!r}: choose one of {', '.join(SANDBOXES)}")
-    if container and kind != "docker":
+    backend = backend_of(kind)
+    if container and not backend.runs_images:
         raise InputError(f"sandbox {kind}: cannot run an image; pass --sandbox=docker")
     if not container:
         if not workspace.startswith("/") or posixpath.normpath(workspace) in ("/", "//"):
             raise InputError(f"workspace {workspace!r}: must be an absolute path below /")
         workspace = posixpath.normpath(workspace)
-    if kind == "docker":
-        from whiffletree.rollout.sandboxes.docker import open_docker
-
-        return open_docker(files, workspace, limits, mounts, container)
-    opener = open_embedded if kind == "embedded" else open_bubblewrap
-    return opener(files, workspace, limits, mounts)
+    return backend.open(SandboxSpec(files, workspace, limits, mounts, container))
 
 
 async def check_sandbox(kind: str, limits: Limits | None = None) -> None:
     """Raises `InputError`, with the cause, if this kind cannot work on this machine.
 
-    Docker's default image is tried only if `limits` is given, as tasks may bring their own.
+    The default image is tried only if `limits` is given, as tasks may bring their own.
     """
+    backend = backend_of(kind)
     try:
-        if kind == "docker":
-            from whiffletree.rollout.sandboxes.docker_engine import check_engine
-
-            await check_engine()
-            if limits is None:
-                return
+        if backend.check_service:
+            await backend.check_service()
+        if backend.runs_images and limits is None:
+            return
         async with open_sandbox(kind, {}, limits=limits or _DEFAULT_LIMITS):
             pass
     except InfrastructureError as error:

@@ -21,6 +21,7 @@ from whiffletree.harness_space.sandbox import FileError, Limits, Outcome, Sandbo
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import Visit
 from whiffletree.rollout.sandboxes import boundary, supervisor, waiting
+from whiffletree.rollout.sandboxes.backend import Backend, SandboxSpec
 from whiffletree.rollout.sandboxes.listing import visit_archive
 
 _PATH = "/usr/bin:/bin:/usr/sbin:/sbin:/usr/local/bin"
@@ -273,16 +274,17 @@ async def _start_supervisor(prefix: list[str]) -> asyncio.subprocess.Process:
 
 
 @asynccontextmanager
-async def open_bubblewrap(
-    files: Mapping[str, bytes], workspace: str, limits: Limits, mounts: Mapping[str, Path]
-) -> AsyncIterator[Sandbox]:
+async def _open(spec: SandboxSpec) -> AsyncIterator[Sandbox]:
     if sys.platform != "linux":
         raise _failure("it needs Linux")
-    prefix, mounts = _within_reach(mounts)
-    setup = _setup(workspace, limits, mounts)
-    sandbox = _Bubblewrap(await _start_supervisor(prefix), workspace, limits)
+    prefix, mounts = _within_reach(spec.mounts)
+    setup = _setup(spec.workspace, spec.limits, mounts)
+    sandbox = _Bubblewrap(await _start_supervisor(prefix), spec.workspace, spec.limits)
     try:
-        await sandbox.start(setup, files)
+        await sandbox.start(setup, spec.files)
         yield sandbox
     finally:
         await sandbox.close()
+
+
+BACKEND = Backend(_open)

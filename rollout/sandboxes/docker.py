@@ -13,6 +13,7 @@ from whiffletree.harness_space.sandbox import FileError, Limits, Outcome
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import Visit
 from whiffletree.rollout.sandboxes import boundary, docker_limits
+from whiffletree.rollout.sandboxes.backend import Backend, SandboxSpec
 from whiffletree.rollout.sandboxes.container import Container
 from whiffletree.rollout.sandboxes.docker_container import (
     GREETING,
@@ -24,6 +25,7 @@ from whiffletree.rollout.sandboxes.docker_container import (
 from whiffletree.rollout.sandboxes.docker_engine import (
     ENGINE_ERRORS,
     ENGINE_SECONDS,
+    check_engine,
     connect,
     explain,
     failure,
@@ -117,6 +119,10 @@ class DockerSandbox:
                 await self._use_file(_WRITE, path, source=f"/{_STAGED}")
             finally:
                 await self.upload("/", [Upload(_STAGED, b"", 0o644)])
+
+    async def stop_agent(self) -> None:
+        if not self.limits.keep_processes:
+            await self.end_processes()
 
     async def end_processes(self) -> None:
         """Stops the container from outside, and puts back the programs that were kept. The next
@@ -339,13 +345,8 @@ def _entries(files: Mapping[str, bytes], owner: int) -> Iterable[Upload]:
 
 
 @asynccontextmanager
-async def open_docker(
-    files: Mapping[str, bytes],
-    workspace: str,
-    limits: Limits,
-    mounts: Mapping[str, Path],
-    container: Container | None = None,
-) -> AsyncIterator[DockerSandbox]:
+async def _open(spec: SandboxSpec) -> AsyncIterator[DockerSandbox]:
+    files, workspace, limits, mounts, container = spec
     if container:
         owner, script, room = 0, "", container.disk_bytes or limits.container_disk_bytes
     else:
@@ -407,3 +408,6 @@ async def open_docker(
             watching.cancel()
     finally:
         await to_the_end(handle.remove)
+
+
+BACKEND = Backend(_open, runs_images=True, check_service=check_engine)

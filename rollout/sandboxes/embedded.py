@@ -15,7 +15,6 @@ import sys
 import weakref
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from pathlib import Path
 
 import msgspec
 
@@ -23,6 +22,7 @@ from whiffletree.harness_space.sandbox import FileError, Limits, Outcome, Sandbo
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.rollout.artifacts import ListedFile, Visit
 from whiffletree.rollout.sandboxes import boundary, interpreter, waiting
+from whiffletree.rollout.sandboxes.backend import Backend, SandboxSpec
 from whiffletree.rollout.sandboxes.interpreter import (
     Disk,
     Inode,
@@ -185,13 +185,14 @@ class Embedded:
 
 
 @asynccontextmanager
-async def open_embedded(
-    files: Mapping[str, bytes], workspace: str, limits: Limits, mounts: Mapping[str, Path]
-) -> AsyncIterator[Sandbox]:
-    assert not mounts, "its files are all virtual"
-    sandbox = Embedded(workspace, limits)
+async def _open(spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+    assert not spec.mounts, "its files are all virtual"
+    sandbox = Embedded(spec.workspace, spec.limits)
     try:
-        await sandbox.write_all(files)
+        await sandbox.write_all(spec.files)
     except FileError as error:
         raise InfrastructureError(f"sandbox embedded: {error}") from error
     yield sandbox
+
+
+BACKEND = Backend(_open, has_processes=False)

@@ -1,7 +1,7 @@
 """Tells from a data set's columns how its rows become tasks."""
 
-import ast
 import difflib
+import functools
 import os
 import re
 from collections.abc import Collection
@@ -10,8 +10,8 @@ from typing import Any
 
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError, find_close, suggest
+from whiffletree.rollout import cells
 from whiffletree.rollout.task import Task, Verifier
-from whiffletree.rollout.tasks.data import cells
 from whiffletree.rollout.tasks.data.options import DataOptions, read_tolerance
 from whiffletree.rollout.tasks.entries import (
     FilesOnDisk,
@@ -20,14 +20,15 @@ from whiffletree.rollout.tasks.entries import (
     refuse_oversize,
 )
 from whiffletree.rollout.tasks.identity import Digests, question_key
-from whiffletree.rollout.verifiers.graders.answers import ExpectedAnswer, Rule
-from whiffletree.rollout.verifiers.graders.code_tests import ASK_FOR_CODE, CodeTests
+from whiffletree.rollout.verifiers.graders import GRADERS
+from whiffletree.rollout.verifiers.graders.answers import AUTO
+from whiffletree.rollout.verifiers.graders.base import Example
 from whiffletree.rollout.verifiers.graders.final_answer import (
     ASK_FOR_BOX,
     ASK_FOR_TAG,
     names_a_form,
 )
-from whiffletree.rollout.verifiers.graders.user_reward import UserReward, load_reward
+from whiffletree.rollout.verifiers.graders.user_reward import load_grader
 
 type Row = dict[str, Any]
 
@@ -47,8 +48,6 @@ COLUMNS = {
 }
 """For each part of a task, the columns that may hold it. The first that is there is taken."""
 _NAMED_BY_OPTIONS = ("question", "answer", "choices", "context", "tests", "id")
-_GRADERS = ("math", "text", "officeqa", "choice", "code")
-_RULES: dict[str, Rule] = {"math": "math", "text": "text", "officeqa": "officeqa"}
 _NO_SLIPS = {"content", "contest", *(name for names in COLUMNS.values() for name in names)}
 _FIELD = re.compile(r"\{([^\W\d][\w. -]*)\}")
 
@@ -69,24 +68,25 @@ class ColumnLayout:
         self._listed = f"the columns are {', '.join(map(repr, list(sample)[:40]))}"
         try:
             self.columns = self._choose_columns(sample)
-            self.grader = self._choose_grader()
+            self._grader_name = name = self._choose_grader()
             self._refuse_gaps(sample)
         except InputError as error:
             raise InputError(f"{path}: {error}; {self._listed}") from None
-        self._function = load_reward(self.grader) if ":" in self.grader else None
+        self._grader = load_grader(name) if ":" in name else GRADERS.get(name, AUTO)
         usual = COLUMNS["id"][: 2 if is_table else None]  # A table's must be unique.
         found = [self._found[name] for name in usual if name in self._found]
         self._ids = [self.columns["id"]] if options.id else found
         extras = (self.columns[part] for part in ("context", "choices", "source_files"))
-        self._has_extras = any([*extras, options.template, self.grader == "code"])
+        self._has_extras = any([*extras, options.template, "tests" in self._grader.needs])
 
     def __str__(self) -> str:
         parts = [part for part in ("question", "context", "choices") if self.columns[part]]
         shown = "the template" if self._options.template else ", ".join(map(self._name, parts))
-        if self._function:
-            return f"showing {shown}, graded by {self.grader}"
-        grader = "math, or text where it is words" if self.grader == "auto" else self.grader
-        column = self._name("tests" if self.grader == "code" else "answer")
+        name, needs = self._grader_name, self._grader.needs
+        if not needs:
+            return f"showing {shown}, graded by {name}"
+        grader = "math, or text where it is words" if name == "auto" else name
+        column = self._name(needs[-1])
         return f"showing {shown}, graded against {column} as {grader}"
 
     def cell(self, row: Row, part: str) -> Any:
@@ -120,8 +120,7 @@ class ColumnLayout:
             asked.insert(0, cells.read_context(self.cell(row, "context")))
         if not self._options.template and self.columns["choices"]:
             asked.append(cells.list_choices(self.cell(row, "choices")))
-        is_answer = isinstance(verifier, ExpectedAnswer) and not self._is_table
-        if is_answer and any(names_a_form(each.content) for each in chat):
+        if closing == ASK_FOR_BOX and any(names_a_form(each.content) for each in chat):
             closing = ""
         sources = f"Use these files in the working folder: {', '.join(files)}.\n" if files else ""
         chat[-1] = Message("user", "\n\n".join(filter(None, [*asked, sources + closing])))
@@ -135,7 +134,7 @@ class ColumnLayout:
             _as_one_prompt(chat),
             verifier,
             files,
-            needs_processes=self.grader == "code",
+            needs_processes=self._grader.needs_processes,
             messages=tuple(chat) if len(chat) > 1 else (),
         )
 
@@ -169,10 +168,8 @@ class ColumnLayout:
 
     def _choose_grader(self) -> str:
         named, columns = self._options.grader, self.columns
-        if named and named not in _GRADERS and ":" not in named:
-            raise InputError(
-                f"no grader {named!r}{suggest(named, [*_GRADERS, 'FILE.py:FUNCTION'])}"
-            )
+        if named and named not in GRADERS and ":" not in named:
+            raise InputError(f"no grader {named!r}{suggest(named, [*GRADERS, 'FILE.py:FUNCTION'])}")
         if named:
             return named
         answer = column_name(columns["answer"])
@@ -187,10 +184,8 @@ class ColumnLayout:
 
     def _refuse_gaps(self, sample: Row) -> None:
         needed = [] if self._options.template else ["question"]
-        if ":" not in self.grader:
-            needed += {"code": ["tests"], "choice": ["choices", "answer"]}.get(
-                self.grader, ["answer"]
-            )
+        if ":" not in self._grader_name:
+            needed += GRADERS.get(self._grader_name, AUTO).needs
         for part in needed:
             if not self.columns[part]:
                 raise InputError(
@@ -260,22 +255,14 @@ class ColumnLayout:
         return FilesOnDisk(paths)
 
     def _verifier(self, row: Row, question: str) -> tuple[Verifier, str]:
-        """With the sentence that says what it reads."""
-        if self._function:
-            return UserReward(self._function, row), ""
-        if self.grader == "code":
-            return _code_tests(row, self.cell(row, "tests"), question)
-        answer, ask = self.cell(row, "answer"), ASK_FOR_TAG if self._is_table else ASK_FOR_BOX
-        if self.grader == "choice" and not isinstance(self.cell(row, "choices") or "", str):
-            answer = answer.get("ground_truth") if isinstance(answer, dict) else answer
-            choice = cells.read_choices(self.cell(row, "choices"), answer)
-            return choice, f"The answer is the label of one choice. {ask}"
-        if not (answers := cells.read_answers(answer)):
-            raise InputError("answer is empty")
+        """The row's verifier, and the sentence that tells the model how to answer."""
+        cell, tolerance = functools.partial(self.cell, row), functools.partial(self._tolerance, row)
+        ask = ASK_FOR_TAG if self._is_table else ASK_FOR_BOX
+        return self._grader.make_verifier(Example(row, question, cell, tolerance, ask))
+
+    def _tolerance(self, row: Row) -> float:
         own = self.columns["tolerance"] and cells.as_text(self.cell(row, "tolerance"))
-        tolerance = read_tolerance(own) if own else self._options.tolerance
-        rule = _RULES.get(self.grader, "auto")
-        return ExpectedAnswer(answers[0], tolerance, tuple(answers[1:]), rule), ask
+        return read_tolerance(own) if own else self._options.tolerance
 
 
 def _at(row: Row, column: str) -> Any:
@@ -296,28 +283,3 @@ def _as_one_prompt(chat: list[Message]) -> str:
     """For harnesses that have a system prompt of their own."""
     turns = any(each.role == "assistant" for each in chat)
     return "\n\n".join(f"{m.role.title()}: {m.content}" if turns else m.content for m in chat)
-
-
-def _code_tests(row: Row, value: Any, question: str) -> tuple[CodeTests, str]:
-    tests, cases = cells.read_tests(value)
-    if cases:
-        return CodeTests(cases=cases), f"Read standard input and print the result. {ASK_FOR_CODE}"
-    entry_point = cells.as_text(row.get("entry_point"))
-    setup = [*(row.get("test_imports") or ()), cells.as_text(row.get("test_setup_code"))]
-    first = tests.strip().partition("\n")[0]
-    stub = question if entry_point and _is_python(question) else ""
-    if not _is_python(tests := "\n".join(filter(None, [*setup, tests]))):
-        raise InputError("the tests are not valid Python")
-    hint = ""
-    if entry_point and entry_point not in question:
-        hint = f"Name the function {entry_point}. "
-    elif not entry_point and isinstance(cells.unpacked(value), list):  # Only a test gives the name.
-        hint = f"It must pass tests such as:\n{first}\n\n"
-    return CodeTests(tests, (), stub, entry_point), hint + ASK_FOR_CODE
-
-
-def _is_python(text: str) -> bool:
-    try:
-        return bool(ast.parse(text).body)
-    except (SyntaxError, ValueError):
-        return False

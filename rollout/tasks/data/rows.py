@@ -16,8 +16,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from whiffletree.proxy.errors import InputError, suggest
+from whiffletree.rollout.cells import as_text
 from whiffletree.rollout.task import OnDemand, Task
-from whiffletree.rollout.tasks.data.cells import as_text
 from whiffletree.rollout.tasks.data.files import DataFile
 from whiffletree.rollout.tasks.data.layouts import ColumnLayout, Row, column_name
 from whiffletree.rollout.tasks.data.options import DataOptions

@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.tasks.data.cells import unpacked
+from whiffletree.rollout.cells import unpacked
 from whiffletree.rollout.tasks.data.layouts import COLUMNS, Row, column_name
 from whiffletree.rollout.tasks.data.options import DataOptions
 from whiffletree.rollout.tasks.entries import MAX_BYTES, read_text

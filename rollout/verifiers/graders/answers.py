@@ -1,14 +1,21 @@
 """Graders that compare a reply's final answer with the right one."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from whiffletree.harness_space.sandbox import Sandbox
-from whiffletree.rollout.task import Verdict
+from whiffletree.proxy.errors import InputError
+from whiffletree.rollout.cells import as_text, label_choices
+from whiffletree.rollout.task import Verdict, Verifier
 from whiffletree.rollout.verifiers.graders import notation
-from whiffletree.rollout.verifiers.graders.final_answer import LONGEST_ANSWER, final_answer
+from whiffletree.rollout.verifiers.graders.base import Example, Grader
+from whiffletree.rollout.verifiers.graders.final_answer import (
+    LONGEST_ANSWER,
+    final_answer,
+    marked_answer,
+)
 from whiffletree.rollout.verifiers.graders.maths import are_equal
 from whiffletree.rollout.verifiers.graders.short_text import (
     is_qualified,
@@ -18,6 +25,7 @@ from whiffletree.rollout.verifiers.graders.short_text import (
 
 type Rule = Literal["auto", "math", "text", "officeqa"]
 
+_ANSWER_KEYS = ("ground_truth", "target", "value", "text", "aliases")
 _NO_ANSWER = Verdict(0.0, f"no final answer of one line and {LONGEST_ANSWER} characters")
 
 
@@ -80,3 +88,60 @@ class ExpectedChoice(msgspec.Struct, frozen=True):
 
 def _folded(text: str) -> str:
     return notation.as_words(notation.tidy(text)).casefold()
+
+
+def _read_answers(value: Any) -> list[str]:
+    """Those that are accepted, each taken out of its worked solution if it has one."""
+    if isinstance(value, dict):
+        value = [value[key] for key in _ANSWER_KEYS if key in value]
+    if isinstance(value, list):
+        return list(dict.fromkeys(answer for each in value for answer in _read_answers(each)))
+    text = as_text(value)
+    marked = marked_answer(text)
+    answer = " ".join((text if marked is None else marked).split())
+    if len(answer) > LONGEST_ANSWER:
+        raise InputError(
+            f"the answer is longer than {LONGEST_ANSWER} characters and marks no final one; "
+            "name another column with answer=COLUMN, or use a rubric or a grader of your own"
+        )
+    return [answer] if answer else []
+
+
+def _read_choices(choices: Any, answer: Any) -> ExpectedChoice:
+    """The answer is a label, a choice's text, or an index from 0."""
+    (labels, texts), right = label_choices(choices), []
+    for each in answer if isinstance(answer, list) else [answer]:
+        said, indices = as_text(each), tuple(map(str, range(len(texts))))
+        ways = [labels, texts, tuple(label.lower() for label in labels), indices]
+        if not isinstance(each, str) and isinstance(choices, list) and isinstance(choices[0], str):
+            ways.insert(0, indices)
+        if not (way := next((w for w in ways if said in w or said.strip("()") in w), None)):
+            raise InputError(f"the answer {said[:60]!r} is no choice's label, text or index from 0")
+        right.append(way.index(said if said in way else said.strip("()")))
+    if not right:
+        raise InputError("answer is empty")
+    return ExpectedChoice(labels, texts, tuple(right))
+
+
+def by_rule(rule: Rule) -> Grader:
+    def make_verifier(example: Example) -> tuple[Verifier, str]:
+        if not (answers := _read_answers(example.cell("answer"))):
+            raise InputError("answer is empty")
+        verifier = ExpectedAnswer(answers[0], example.tolerance(), tuple(answers[1:]), rule)
+        return verifier, example.ask_for_answer
+
+    return Grader(make_verifier)
+
+
+def _choice_verifier(example: Example) -> tuple[Verifier, str]:
+    choices, answer = example.cell("choices"), example.cell("answer")
+    if isinstance(choices or "", str):  # This row has no list to choose from.
+        return AUTO.make_verifier(example)
+    answer = answer.get("ground_truth") if isinstance(answer, dict) else answer
+    closing = f"The answer is the label of one choice. {example.ask_for_answer}"
+    return _read_choices(choices, answer), closing
+
+
+AUTO = by_rule("auto")
+"""The grader of a data set that names none, and whose columns suggest none."""
+CHOICE = Grader(_choice_verifier, needs=("choices", "answer"))

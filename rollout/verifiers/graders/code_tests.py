@@ -1,15 +1,20 @@
 """Grades a Python program by its tests, in the sandbox."""
 
+import ast
 import json
 import re
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from whiffletree.harness_space.sandbox import FileError, Sandbox
+from whiffletree.proxy.errors import InputError
+from whiffletree.rollout.cells import as_text, unpacked
 from whiffletree.rollout.task import Verdict
 from whiffletree.rollout.verifiers.commands import VERIFIER_FOLDER, read_exit_code, run_checker
+from whiffletree.rollout.verifiers.graders.base import Example, Grader
 
 ASK_FOR_CODE = "End with the whole Python code in one ```python block."
 
@@ -52,3 +57,50 @@ class CodeTests(msgspec.Struct, frozen=True):
             return (await sandbox.read("solution.py")).decode(errors="replace")
         except FileError:
             return ""
+
+
+def _read_tests(value: Any) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """Python code, or pairs of a program's input and output."""
+    value = unpacked(value)
+    if isinstance(value, dict) and not value.get("fn_name"):
+        given, wanted = (value.get(f"{key}s", value.get(key)) for key in ("input", "output"))
+        if isinstance(given, list) and isinstance(wanted, list) and len(given) == len(wanted):
+            value = [{"input": a, "output": b} for a, b in zip(given, wanted, strict=True)]
+    value = [value] if isinstance(value, str) else value
+    if value and isinstance(value, list):
+        if all(isinstance(each, str) for each in value) and "".join(value).strip():
+            return "\n".join(value), ()
+        pairs = [(e.get("input"), e.get("output")) for e in value if isinstance(e, dict)]
+        cases = tuple((a, b) for a, b in pairs if isinstance(a, str) and isinstance(b, str))
+        if len(cases) == len(value):
+            return "", cases
+    raise InputError("the tests must be Python code, or texts of input and output")
+
+
+def _make_verifier(example: Example) -> tuple[CodeTests, str]:
+    row, question, value = example.row, example.question, example.cell("tests")
+    tests, cases = _read_tests(value)
+    if cases:
+        return CodeTests(cases=cases), f"Read standard input and print the result. {ASK_FOR_CODE}"
+    entry_point = as_text(row.get("entry_point"))
+    setup = [*(row.get("test_imports") or ()), as_text(row.get("test_setup_code"))]
+    first = tests.strip().partition("\n")[0]
+    stub = question if entry_point and _is_python(question) else ""
+    if not _is_python(tests := "\n".join(filter(None, [*setup, tests]))):
+        raise InputError("the tests are not valid Python")
+    hint = ""
+    if entry_point and entry_point not in question:
+        hint = f"Name the function {entry_point}. "
+    elif not entry_point and isinstance(unpacked(value), list):  # Only a test gives the name.
+        hint = f"It must pass tests such as:\n{first}\n\n"
+    return CodeTests(tests, (), stub, entry_point), hint + ASK_FOR_CODE
+
+
+def _is_python(text: str) -> bool:
+    try:
+        return bool(ast.parse(text).body)
+    except (SyntaxError, ValueError):
+        return False
+
+
+CODE = Grader(_make_verifier, needs=("tests",), needs_processes=True)

@@ -14,6 +14,7 @@ from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.harness_space.user_code import load_object
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.task import Verdict
+from whiffletree.rollout.verifiers.graders.base import Grader
 from whiffletree.rollout.verifiers.grading import CheckerError
 
 type RewardFunction = Callable[[str, dict[str, Any]], Any]
@@ -44,11 +45,11 @@ class UserReward(msgspec.Struct, frozen=True):
         return Verdict(float(result))
 
 
-def load_reward(spec: str) -> RewardFunction:
+def load_grader(spec: str) -> Grader:
     if not callable(function := load_object(spec)):
         raise InputError(f"{spec}: not a function")
     try:
         inspect.signature(function).bind("reply", {})
     except TypeError:
         raise InputError(f"{spec}: must take two arguments, the reply and the row") from None
-    return function
+    return Grader(lambda example: (UserReward(function, example.row), ""), needs=())

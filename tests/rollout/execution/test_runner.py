@@ -1,16 +1,21 @@
 import asyncio
+import contextlib
 
 import pytest
 from support import Speaker, tool_call
 
 from whiffletree.harness_space.actions import Shell
+from whiffletree.harness_space.sandbox import Limits
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy.chat import ChatRequest, Message, Refusal
 from whiffletree.proxy.client import connect
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.recorder import SamplingConfig
+from whiffletree.rollout import sandboxes
+from whiffletree.rollout.execution import steps
 from whiffletree.rollout.execution.demonstrations import demonstrate
 from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
+from whiffletree.rollout.sandboxes.backend import Backend
 from whiffletree.rollout.task import Task, Verdict
 
 HELLO = ChatRequest((Message("user", "Hello"),))
@@ -166,3 +171,31 @@ def test_breaking_a_verifier_with_negative_rewards_is_no_better_than_a_wrong_ans
     assert episodes[0].detail == ""
     assert episodes[2].detail.startswith("the verifier raised ValueError")
     assert "in wants_seven\n    return Verdict(1 if int(" in episodes[2].detail
+
+
+def test_a_sandbox_that_is_added_to_the_table_is_opened_and_its_agent_stopped(monkeypatch):
+    events = []
+
+    class Remote:
+        async def stop_agent(self):
+            events.append("stopped")
+
+    async def act(prompt, seconds):
+        events.append("acted")
+        return "", ()
+
+    async def verifier(sandbox, last_message):
+        events.append("graded")
+        return Verdict(1.0)
+
+    async def attempt(task):
+        async with steps.open_for(task, "remote", Limits()) as sandbox:
+            return await steps.work_through(task, sandbox, act)
+
+    backend = Backend(lambda spec: contextlib.nullcontext(Remote()))
+    monkeypatch.setattr(sandboxes, "REMOTE", backend, raising=False)
+    monkeypatch.setitem(sandboxes.SANDBOXES, "remote", f"{sandboxes.__name__}:REMOTE")
+    task = Task("t", "Work.", verifier, needs_processes=True)
+    assert steps.why_unrunnable(task, "remote") is None
+    assert asyncio.run(attempt(task)).reward == 1
+    assert events == ["acted", "stopped", "graded"]

@@ -20,6 +20,9 @@ from whiffletree.rollout.execution.assignment import (
 from whiffletree.rollout.execution.check_tasks import check_tasks
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.rollout.tasks.identity import Digests, digest_of_all
+from whiffletree.rollout.verifiers.graders import GRADERS
+from whiffletree.rollout.verifiers.graders.answers import ExpectedAnswer
+from whiffletree.rollout.verifiers.graders.base import Grader
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Half of 30?"}]
 PLANETS = ["Mars", "Venus", "Earth"]
@@ -260,3 +263,17 @@ def test_sources_mix_by_weight_and_are_evaluated_in_turn(tmp_path):
     evaluated = [job.task for job in evaluation_jobs(tasks.held_out, [PlainHarness()], 90, 0)]
     assert len({task.id for task in evaluated}) == 90
     assert collections.Counter(t.source for t in evaluated) == {"big": 35, "small": 20, "files": 35}
+
+
+def test_a_grader_that_is_added_to_the_table_is_chosen_by_name(tmp_path, monkeypatch):
+    def make_verifier(example):
+        return ExpectedAnswer(example.cell("answer")[::-1]), "Spell it backwards."
+
+    monkeypatch.setitem(GRADERS, "backwards", Grader(make_verifier, needs_processes=True))
+    (path := tmp_path / "rows.jsonl").write_text('{"question": "Who barks?", "answer": "dog"}')
+    [task] = load_tasks(f"{path}:grader=backwards").train
+    assert task.prompt == "Who barks?\n\nSpell it backwards."
+    assert task.verifier == ExpectedAnswer("god") and task.needs_processes
+    path.write_text('{"question": "Who barks?"}')
+    with pytest.raises(InputError, match="no column holds the answer"):
+        load_tasks(f"{path}:grader=backwards")

@@ -1,4 +1,4 @@
-"""Reads the shapes in which data sets hold a chat, a context, choices, answers and tests."""
+"""Reads the shapes in which data sets hold text, a chat, a context and choices."""
 
 import ast
 import datetime
@@ -11,15 +11,12 @@ from typing import Any, Literal
 
 from whiffletree.proxy.chat import Message
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.verifiers.graders.answers import ExpectedChoice
-from whiffletree.rollout.verifiers.graders.final_answer import LONGEST_ANSWER, marked_answer
 
 _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt"), "assistant"),
 }
-_ANSWER_KEYS = ("ground_truth", "target", "value", "text", "aliases")
 
 
 def as_text(value: Any) -> str:
@@ -86,23 +83,6 @@ def read_context(value: Any) -> str:
     return "\n\n".join(filter(None, passages))
 
 
-def read_answers(value: Any) -> list[str]:
-    """Those that are accepted, each taken out of its worked solution if it has one."""
-    if isinstance(value, dict):
-        value = [value[key] for key in _ANSWER_KEYS if key in value]
-    if isinstance(value, list):
-        return list(dict.fromkeys(answer for each in value for answer in read_answers(each)))
-    text = as_text(value)
-    marked = marked_answer(text)
-    answer = " ".join((text if marked is None else marked).split())
-    if len(answer) > LONGEST_ANSWER:
-        raise InputError(
-            f"the answer is longer than {LONGEST_ANSWER} characters and marks no final one; "
-            "name another column with answer=COLUMN, or use a rubric or a grader of your own"
-        )
-    return [answer] if answer else []
-
-
 def label_choices(choices: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Their labels, and their texts."""
     labels: Any = string.ascii_uppercase
@@ -123,37 +103,3 @@ def list_choices(choices: Any) -> str:
     if not choices or isinstance(choices, str):
         return as_text(choices or "")
     return "\n".join(map("{}. {}".format, *label_choices(choices)))
-
-
-def read_choices(choices: Any, answer: Any) -> ExpectedChoice:
-    """The answer is a label, a choice's text, or an index from 0."""
-    (labels, texts), right = label_choices(choices), []
-    for each in answer if isinstance(answer, list) else [answer]:
-        said, indices = as_text(each), tuple(map(str, range(len(texts))))
-        ways = [labels, texts, tuple(label.lower() for label in labels), indices]
-        if not isinstance(each, str) and isinstance(choices, list) and isinstance(choices[0], str):
-            ways.insert(0, indices)
-        if not (way := next((w for w in ways if said in w or said.strip("()") in w), None)):
-            raise InputError(f"the answer {said[:60]!r} is no choice's label, text or index from 0")
-        right.append(way.index(said if said in way else said.strip("()")))
-    if not right:
-        raise InputError("answer is empty")
-    return ExpectedChoice(labels, texts, tuple(right))
-
-
-def read_tests(value: Any) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """Python code, or pairs of a program's input and output."""
-    value = unpacked(value)
-    if isinstance(value, dict) and not value.get("fn_name"):
-        given, wanted = (value.get(f"{key}s", value.get(key)) for key in ("input", "output"))
-        if isinstance(given, list) and isinstance(wanted, list) and len(given) == len(wanted):
-            value = [{"input": a, "output": b} for a, b in zip(given, wanted, strict=True)]
-    value = [value] if isinstance(value, str) else value
-    if value and isinstance(value, list):
-        if all(isinstance(each, str) for each in value) and "".join(value).strip():
-            return "\n".join(value), ()
-        pairs = [(e.get("input"), e.get("output")) for e in value if isinstance(e, dict)]
-        cases = tuple((a, b) for a, b in pairs if isinstance(a, str) and isinstance(b, str))
-        if len(cases) == len(value):
-            return "", cases
-    raise InputError("the tests must be Python code, or texts of input and output")
