@@ -1,5 +1,6 @@
-"""The manual's examples run, its public names exist, and its walk-throughs' flags parse."""
+"""The manual's examples run, and the links, flags, paths and names that it gives exist."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -9,17 +10,32 @@ import shlex
 import sys
 from pathlib import Path
 
+import flag_reference
 import pytest
 from support import Speaker, tool_call
 
 from whiffletree.harness_space.selection import load_space, select_harnesses
+from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
 from whiffletree.rollout.tasks import load_tasks
-from whiffletree.tools import flags
+from whiffletree.tools import cli, flags
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
 EXAMPLES = DOCS / "examples"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+SOURCES = "configs", "docs", "engine", "harness_space", "proxy", "rollout", "tests", "tools", ".ci"
+OTHER_PROGRAMS_FLAGS = """
+    --context-length --enable-lora --enable-return-routed-experts --lora-target-modules
+    --max-lora-rank --model-path --moe-runner-backend --tool-call-parser
+    --address --generate --head --num-cpus
+    --gpus-per-node --nodes --ntasks-per-node --signal
+    --fork --map-root-user --mount --mount-proc --pid
+    --key
+"""
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @pytest.fixture(autouse=True)
@@ -105,17 +121,81 @@ def test_the_manual_imports_only_public_names():
             assert {(module, name) for name in names.split(", ")} <= public, path.name
 
 
-@pytest.mark.parametrize("page", ["one_gpu.md", "production.md"])
-def test_a_walk_throughs_flags_parse(page, monkeypatch):
-    text, parsed = (DOCS / page).read_text().replace("\\\n", ""), []
+def without_code_blocks(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
 
-    def only_parse(kind, work, argv, others=()):
-        parsed.append(flags.parse(kind, argv, others))
 
-    commands = re.findall(r"whiffletree (\w+) (--.*)", text)
-    commands += [("train", flag) for flag in re.findall(r"`(--\w+=.*?)`", text)]
+def anchors_in(page):
+    headings = re.findall(r"^#+ (.*)", without_code_blocks(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def resolves(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_in(target))
+
+
+@each_page
+def test_links_and_anchors_resolve(page):
+    links = re.findall(r"\]\((?!https://)(.*?)\)", without_code_blocks(page))
+    assert [link for link in links if not resolves(link, page)] == []
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"](docs/{page.name})" not in readme] == []
+
+
+def test_the_pages_that_the_code_names_exist():
+    files = [ROOT / "CHANGELOG.md", *ROOT.glob("configs/*.flags")]
+    files += [path for folder in SOURCES for path in (ROOT / folder).rglob("*.py")]
+    named = {link for f in files for link in re.findall(r"docs/\w+\.md[#\w-]*", f.read_text())}
+    assert "docs/sandboxes.md" in named
+    assert [link for link in named if not resolves(link, ROOT / "README.md")] == []
+
+
+@each_page
+def test_the_source_paths_exist(page):
+    """A file that the reader is told to write is not there yet."""
+    text = re.sub(r"[Ww]rite `.*?`", "", page.read_text())
+    paths = re.findall(rf"(?<![\w/.-])(?:{'|'.join(map(re.escape, SOURCES))})/[\w./-]*", text)
+    missing = {path for path in paths if not (ROOT / path.rstrip(".")).exists()}
+    assert missing <= {"tests/test.sh", "tools/NAME.sh"}  # in a Harbor task, and in a unit
+
+
+@each_page
+def test_the_flags_exist(page):
+    known = {"--config", "--help", *OTHER_PROGRAMS_FLAGS.split()}
+    for name in cli.VERBS:
+        known |= {f"--{flag}" for flag in flags.flag_names(flag_reference.script_of(name)[0])}
+    assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", page.read_text())) - known == set()
+
+
+def parse_as(name, arguments):
+    config, _, *rest = flag_reference.script_of(name, shlex.split(arguments, comments=True))
+    flags.parse(config, *rest)
+
+
+def some_verb_parses(arguments):
+    for name in cli.VERBS:
+        with contextlib.suppress(InputError):
+            parse_as(name, arguments)
+            return True
+    return False
+
+
+def test_the_commands_and_the_values_of_flags_parse():
+    text = "".join(page.read_text().partition(flag_reference.MARK)[0] for page in PAGES)
+    text = re.sub(r"=\$\w+'?", "=1", text.replace("\\\n", ""))  # a shell's variables
+    commands = re.findall(r"whiffletree (\w+) (--(?!help)[^`\n]*)", text)
+    assert {name for name, _ in commands} == set(cli.VERBS)
     for name, arguments in commands:
-        monkeypatch.setattr(verb(name), "run_script", only_parse)
-        verb(name).main(shlex.split(arguments, comments=True))
-    assert len(parsed) == len(commands) > 3
-    assert set(re.findall(r"`--(\w+)`", text)) <= flags.flag_names(verb("train").TrainConfig)
+        parse_as(name, arguments)
+    values = re.findall(r"`(--\w+=.*?)`", text)
+    assert values
+    assert [each for each in values if not some_verb_parses(each)] == []
+
+
+def test_the_flag_reference_is_that_of_the_code():
+    assert flag_reference.PAGE.read_text() == flag_reference.page(), flag_reference.COMMAND

@@ -46,7 +46,7 @@ class SGLangConfig(msgspec.Struct, frozen=True, kw_only=True):
         float, Meta(gt=0, description="The longest wait for a server to start or to come back.")
     ] = 900.0
     sglang_seeds: Annotated[
-        bool, Meta(description="Send a seed with each request; see docs/sglang.md.")
+        bool, Meta(description="Send a seed with each request; see docs/scaling.md.")
     ] = False
     sglang_weights_dir: Annotated[
         str, Meta(description="Where to publish weights: a folder that the servers can read too.")
