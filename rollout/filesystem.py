@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import platformdirs
 from upath import UPath
 
+from whiffletree.proxy.cache import cache_folder
 from whiffletree.proxy.errors import InputError, describe
 
 type Place = Path | UPath
@@ -231,14 +231,10 @@ def _flush(path: Path) -> None:
 
 def staging(place: UPath) -> Path:
     """Where this machine prepares a bucket's folder. It is fixed, so kills pile nothing up."""
-    return _cache() / hashlib.sha256(str(place).encode()).hexdigest()[:20]
+    return _staging_folder() / hashlib.sha256(str(place).encode()).hexdigest()[:20]
 
 
-def cache_folder() -> Path:
-    return platformdirs.user_cache_path("whiffletree")
-
-
-def _cache() -> Path:
+def _staging_folder() -> Path:
     return cache_folder() / "staging"
 
 
@@ -255,8 +251,8 @@ def local_copy(folder: Place) -> Iterator[Path]:
     if isinstance(folder, Path):
         yield folder
         return
-    _cache().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="copy-", dir=_cache()) as copy:
+    _staging_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="copy-", dir=_staging_folder()) as copy:
         with reporting(folder, "read"):
             keys = [key for key in folder.fs.find(folder.path) if not key.endswith("/")]
             for key in keys:

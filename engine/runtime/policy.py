@@ -21,11 +21,12 @@ from whiffletree.engine.parallel import multihost, placement
 from whiffletree.engine.parallel.mesh import on_cpu
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler
 from whiffletree.engine.trainer.step import cast, compute_dtype
+from whiffletree.proxy.cache import cache_folder
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.proxy.rendering.templates import is_ours
-from whiffletree.rollout.filesystem import cache_folder, read_if_there
+from whiffletree.rollout.filesystem import read_if_there
 from whiffletree.rollout.store.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from whiffletree.harness_space.clis.preset import Preset
+from whiffletree.proxy.cache import cache_folder
 from whiffletree.proxy.errors import InfrastructureError, InputError
 
 _BRIDGE = "socat"  # CLIs speak TCP, and all that a sandbox has is the proxy's socket
@@ -20,8 +21,7 @@ _DONE = ".installed"
 
 
 def installed_at(preset: Preset) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("WHIFFLETREE_CLIS") or cache / "whiffletree/clis")
+    root = Path(os.environ.get("WHIFFLETREE_CLIS") or cache_folder() / "clis")
     recipe = msgspec.json.encode((preset.version, preset.conda, preset.install))
     return root.resolve() / f"{preset.id}-{hashlib.sha256(recipe).hexdigest()[:10]}"
 

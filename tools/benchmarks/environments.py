@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import importlib.metadata
-import os
 import shutil
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from whiffletree.proxy.cache import cache_folder
 from whiffletree.proxy.errors import InfrastructureError
 
 _DONE = ".installed"
@@ -22,8 +22,7 @@ def python_with(name: str, requirements: Sequence[str]) -> Path:
     if all(map(_is_met, requirements)):
         return Path(sys.executable)
     recipe = hashlib.sha256(repr((sys.version, sorted(requirements))).encode()).hexdigest()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = cache.absolute() / "whiffletree/baselines" / f"{name}-{recipe[:10]}"
+    folder = cache_folder() / "baselines" / f"{name}-{recipe[:10]}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_name(f".{folder.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
