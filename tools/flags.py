@@ -12,6 +12,7 @@ import msgspec.inspect as inspect
 from absl import flags
 
 from whiffletree.proxy.errors import InputError, suggest
+from whiffletree.proxy.text import read_text
 from whiffletree.rollout.filters import roles_for
 from whiffletree.rollout.store.flag_file import read_line
 
@@ -169,10 +170,7 @@ def _expanded(arguments: Sequence[_Argument], within: tuple[Path, ...]) -> Itera
 
 
 def _read(path: Path) -> Iterator[_Argument]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8; save the file as UTF-8") from error
+    lines = read_text(path).split("\n")
     if not any(map(str.strip, lines)):
         raise InputError(f"{path}: the file is empty")
     recorded = _recorded_beside(path)

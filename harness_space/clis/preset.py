@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.roles import Marker
+from whiffletree.proxy.text import read_text
 
 FORMAT_VERSION = 1
 SHIPPED = ("claude-code", "codex", "opencode", "openclaw", "mini-swe-agent")
@@ -45,14 +46,11 @@ def read_preset(name: str) -> Preset:
     """`name` is one of `SHIPPED`, or the path of a file."""
     shipped = resources.files("whiffletree.harness_space.clis") / f"{name}.toml"
     source = shipped if name in SHIPPED else Path(name).expanduser()
+    text = read_text(Path(str(source)))
     try:
-        fields = tomllib.loads(source.read_text(encoding="utf-8-sig"))
+        fields = tomllib.loads(text)
         if (found := fields.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise InputError(f"format version {found} is not one that this whiffletree reads")
         return msgspec.convert(fields, Preset)
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name}: not UTF-8; save the file as UTF-8") from error
     except ValueError as error:
         raise InputError(f"{name}: {error}") from error

@@ -14,8 +14,9 @@ import yaml
 
 from whiffletree.harness_space.clis.preset import SHIPPED
 from whiffletree.harness_space.sandbox import FileError, Sandbox
-from whiffletree.harness_space.units.reading import files_in, from_toml, text_of
+from whiffletree.harness_space.units.reading import files_in, from_toml
 from whiffletree.proxy.errors import InputError, suggest
+from whiffletree.proxy.text import decode_text
 
 HOME = "/tmp/harness"
 """In the sandbox, and outside the workspace, which is graded."""
@@ -165,7 +166,7 @@ def _cleaned(name: str, data: bytes, place: str) -> bytes:
         raise InputError(f"{place}{name}: name it NAME.sh or NAME.py, in a-z, 0-9, _ and -")
     if top in ("files", "skills") and not name.endswith((".md", *_INTERPRETERS)):
         return data
-    text = text_of(data, place + name)
+    text = decode_text(data, place + name)
     if _is_skill(name):
         _skill(text, place + name)
     return text.encode()

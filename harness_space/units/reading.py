@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.text import decode_text
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -25,15 +26,8 @@ def files_in(folder: Path) -> Iterator[Path]:
             yield from found
 
 
-def text_of(data: bytes, place: object) -> str:
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{place}: not UTF-8; save the file as UTF-8") from None
-
-
 def from_toml[T](data: bytes, kind: type[T], place: object, version: int | None = None) -> T:
-    text = text_of(data, place)
+    text = decode_text(data, place)
     try:
         fields = tomllib.loads(text)
         if version and (found := fields.get("format_version", version)) != version:

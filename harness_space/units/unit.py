@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Meta
 
 from whiffletree.harness_space.units.material import Material
-from whiffletree.harness_space.units.reading import files_in, from_toml, text_of
+from whiffletree.harness_space.units.reading import files_in, from_toml
 from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.text import decode_text
 
 FORMAT_VERSION = 1
 MANIFEST, LEDGER, NOTES = "unit.toml", "ledger.json", "notes.md"
@@ -50,7 +51,7 @@ class Unit:
     def text(self, name: str) -> str:
         """Of a file that the unit need not have."""
         path = self.path / name
-        return text_of(path.read_bytes(), path) if path.is_file() else ""
+        return decode_text(path.read_bytes(), path) if path.is_file() else ""
 
     def ledger[T](self, kind: type[T]) -> T:
         try:

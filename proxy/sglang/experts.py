@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.text import read_text
 
 # On Blackwell, SGLang's default kernel chooses experts inside itself, and records only zeros.
 RECORDING_ARGUMENTS = ("--enable-return-routed-experts", "--moe-runner-backend", "triton")
@@ -27,7 +28,7 @@ class Experts(msgspec.Struct, frozen=True):
     @classmethod
     def read(cls, model_folder: Path) -> "Experts":
         path = model_folder / "config.json"
-        config = json.loads(path.read_text(encoding="utf-8-sig"))
+        config = json.loads(read_text(path))
         config = config.get("text_config", config)
         if not config.get("num_experts_per_tok"):
             raise InputError(f"{path}: the model has no experts to route to")

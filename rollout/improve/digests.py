@@ -10,7 +10,7 @@ import msgspec
 
 from whiffletree.harness_space.units.unit import Unit
 from whiffletree.rollout.task import Task, TaskSet
-from whiffletree.rollout.tasks.entries import read_text
+from whiffletree.rollout.tasks.entries import read_task_file
 from whiffletree.rollout.tasks.identity import content_digest, digest_of_all
 
 _LITTER = {".DS_Store", "__pycache__", ".git"}
@@ -46,7 +46,7 @@ def source_digest(spec: str, unit: Unit) -> str:
             paths = [each for each in path.rglob("*") if not (inside and own in each.parents)]
             return files_digest(path, paths)
         if name and path.is_file():
-            held = read_text(path) if path.suffix.lower() in _TEXT else _of_file(path)
+            held = read_task_file(path) if path.suffix.lower() in _TEXT else _of_file(path)
             return digest(held, spec.removeprefix(name))
     return spec
 
@@ -56,7 +56,7 @@ def loaded_digest(spec: str, tasks: TaskSet) -> str:
     modules = [sys.modules.get(name) for name in re.findall(r"([\w.]+):\w", spec)]
     paths = [Path(file) for each in modules if (file := getattr(each, "__file__", None))]
     paths += [Path(name).expanduser() for name in re.findall(r"=([^=,]+\.py):\w", spec)]
-    code = [read_text(each) for each in paths if each.suffix == ".py" and each.is_file()]
+    code = [read_task_file(each) for each in paths if each.suffix == ".py" and each.is_file()]
     return digest(digest_of_all(tasks.train), digest_of_all(tasks.held_out), code)
 
 

@@ -40,7 +40,7 @@ from whiffletree.rollout.store.lease import locked
 from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.task import TaskSet
 from whiffletree.rollout.tasks import load_tasks
-from whiffletree.rollout.tasks.entries import read_text
+from whiffletree.rollout.tasks.entries import read_task_file
 from whiffletree.rollout.verifiers.judge import JudgeConfig
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def create_unit(path: Path, material: Material, tasks: str) -> None:
         material.write(partial)
     (path / NOTES).touch()
     if tasks.lower().endswith((".jsonl", ".ndjson")):
-        (path / (source := TASKS)).write_bytes(read_text(Path(tasks).expanduser()).encode())
+        (path / (source := TASKS)).write_bytes(read_task_file(Path(tasks).expanduser()).encode())
     manifest = (
         f'format_version = {FORMAT_VERSION}\nname = "{name}"\ndescription = ""\n'
         f"tasks = {json.dumps(source)}\n"

@@ -1,6 +1,5 @@
 """The folder that holds a run: its settings, shards and logs."""
 
-import codecs
 import contextlib
 import dataclasses
 import logging
@@ -14,6 +13,7 @@ from typing import Any
 import msgspec
 
 from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.text import decode_text, without_bom
 from whiffletree.rollout.filesystem import (
     Place,
     check_version,
@@ -93,7 +93,7 @@ class Log:
 
     def _parsed(self, data: bytes) -> tuple[list[dict[str, Any]], bool]:
         """The records, and whether a last one was cut short."""
-        records, lines = [], data.removeprefix(codecs.BOM_UTF8).split(b"\n")
+        records, lines = [], without_bom(data).split(b"\n")
         for number, line in enumerate(lines, 1):
             try:
                 records += [msgspec.json.decode(line, type=dict[str, Any])] if line.strip() else []
@@ -204,8 +204,8 @@ class RunFolder:
         if (data := read_if_there(self._stamp)) is None:
             raise InputError(f"{self.path}: not a run folder; it has no run.json")
         try:
-            stamp = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=_Stamp)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            stamp = msgspec.json.decode(decode_text(data, self._stamp), type=_Stamp)
+        except msgspec.DecodeError as error:
             raise InputError(f"{self._stamp}: {error}") from error
         check_version(self._stamp, stamp.format_version, FORMAT_VERSION)
         return stamp

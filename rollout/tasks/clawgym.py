@@ -10,7 +10,7 @@ import msgspec
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.task import Task, Verdict
-from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, list_files, read_text
+from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, list_files, read_task_file
 from whiffletree.rollout.verifiers.commands import read_score, run_checker
 
 _WORKSPACE = "/root/.openclaw/workspace"  # The published scripts spell this path out.
@@ -64,7 +64,7 @@ def _list_folders(root: Path) -> list[Path]:
 
 def _read_task(folder: Path) -> Task:
     try:
-        entry = msgspec.json.decode(read_text(folder / _ENTRY), type=_DataEntry)
+        entry = msgspec.json.decode(read_task_file(folder / _ENTRY), type=_DataEntry)
     except (msgspec.DecodeError, RecursionError) as error:
         raise InputError(f"{folder / _ENTRY}: {error}") from None
     if not entry.task_id.strip() or not entry.user_query.strip():

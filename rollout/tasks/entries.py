@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 
 from whiffletree.proxy.errors import InfrastructureError, InputError
+from whiffletree.proxy.text import read_text
 from whiffletree.rollout.task import Task
 
 type Split = Literal["train", "held_out"]
@@ -70,15 +71,11 @@ def hash_to_unit(text: str) -> float:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48
 
 
-def read_text(path: Path) -> str:
-    try:
+def read_task_file(path: Path) -> str:
+    """Reads text as `read_text` does, but refuses a file that is too large to hold in memory."""
+    if os.path.isfile(path):
         refuse_oversize(path, path.stat().st_size)
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}:{line}: not UTF-8; save the file as UTF-8") from None
+    return read_text(path)
 
 
 def list_files(folder: Path, prefix: PurePosixPath) -> FilesOnDisk:

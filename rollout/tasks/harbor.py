@@ -11,7 +11,7 @@ from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.sandboxes import Container
 from whiffletree.rollout.task import Step, Task
 from whiffletree.rollout.tasks import harbor_config
-from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, read_text, refuse_oversize
+from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, read_task_file, refuse_oversize
 from whiffletree.rollout.tasks.harbor_config import (
     HarborConfig,
     find_unsupported,
@@ -135,7 +135,7 @@ def _user(*choices: str | int | None) -> str | None:
 
 
 def _read_instruction(path: Path) -> str:
-    lines = read_text(path).split("\n")
+    lines = read_task_file(path).split("\n")
     rest = itertools.dropwhile(lambda line: _CANARY.fullmatch(line.strip()), lines)
     if not (text := "\n".join(itertools.dropwhile(lambda line: not line.strip(), rest))):
         raise InputError(f"{path}: is empty")

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.tasks.entries import read_text
+from whiffletree.rollout.tasks.entries import read_task_file
 
 _FROM_HOST = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _MIB_IN = {"K": 1 / 1024, "M": 1, "G": 1024}
@@ -120,7 +120,7 @@ class HarborConfig(msgspec.Struct, frozen=True):
 
 def read_config(path: Path) -> HarborConfig:
     try:
-        return msgspec.convert(tomllib.loads(read_text(path)), HarborConfig, strict=False)
+        return msgspec.convert(tomllib.loads(read_task_file(path)), HarborConfig, strict=False)
     except (tomllib.TOMLDecodeError, msgspec.ValidationError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
 

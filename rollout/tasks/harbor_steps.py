@@ -1,7 +1,6 @@
 """What Harbor does in the container around a run of the agent: set-up, solution and tests."""
 
 import asyncio
-import codecs
 import json
 import math
 import posixpath
@@ -15,6 +14,7 @@ import msgspec
 
 from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.errors import InfrastructureError
+from whiffletree.proxy.text import without_bom
 from whiffletree.rollout.sandboxes.docker import DockerSandbox
 from whiffletree.rollout.sandboxes.docker_container import Upload
 from whiffletree.rollout.task import Verdict
@@ -131,7 +131,7 @@ def find_download(scripts: Iterable[Path]) -> str:
 
 def clean_script(data: bytes) -> bytes:
     """A shell cannot run a script that was saved with a BOM or with CRLF."""
-    data = data.removeprefix(codecs.BOM_UTF8)
+    data = without_bom(data)
     return data.replace(b"\r\n", b"\n") if data.partition(b"\n")[0].endswith(b"\r") else data
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.task import Task
-from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, list_files, read_text
+from whiffletree.rollout.tasks.entries import Broken, Entry, Loaded, list_files, read_task_file
 from whiffletree.rollout.verifiers.judge import NO_JUDGE, JudgeConfig
 from whiffletree.rollout.verifiers.rubrics import Criterion, Rubric
 
@@ -64,7 +64,7 @@ def _list_folders(root: Path) -> list[Path]:
 
 def _read_task(name: str, folder: Path, judging: JudgeConfig) -> Task:
     files = list_files(folder / _INPUTS, PurePosixPath(_INPUTS))
-    instructions, text = read_text(folder / _INSTRUCTIONS), read_text(folder / _RUBRICS)
+    instructions, text = read_task_file(folder / _INSTRUCTIONS), read_task_file(folder / _RUBRICS)
     try:
         found = msgspec.json.decode(text, type=_Rubrics)
         criteria = [_to_criterion(item) for item in found.rubrics or found.evaluation_rubrics]

@@ -19,7 +19,7 @@ from whiffletree.rollout.tasks.entries import (
     Entry,
     Loaded,
     Split,
-    read_text,
+    read_task_file,
     refuse_bad_paths,
 )
 from whiffletree.rollout.verifiers.commands import run_verify
@@ -92,7 +92,7 @@ class _Judged(msgspec.Struct, frozen=True):
 
 def read_json_lines(path: Path, judging: JudgeConfig) -> Iterator[Entry]:
     # Not `splitlines`, which also breaks at characters that JSON allows inside a string.
-    for number, text in enumerate(read_text(path).split("\n"), 1):
+    for number, text in enumerate(read_task_file(path).split("\n"), 1):
         if not text.strip():
             continue
         place, name = f"{path}:{number}", f"{path.name}:{number}"

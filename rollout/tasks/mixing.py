@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.task import OnDemand, Task
 from whiffletree.rollout.tasks.data.rows import RowTasks
-from whiffletree.rollout.tasks.entries import read_text
+from whiffletree.rollout.tasks.entries import read_task_file
 from whiffletree.rollout.tasks.identity import Digests, digest_of_all
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class Mixture(OnDemand):
 def read_mix(path: Path) -> list[TaskSource]:
     """A table for each source, with `tasks`, `weight` and any options."""
     try:
-        tables = tomllib.loads(read_text(path))
+        tables = tomllib.loads(read_task_file(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path}: {error}") from None
     sources = []

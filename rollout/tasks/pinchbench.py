@@ -20,7 +20,7 @@ from whiffletree.rollout.tasks.entries import (
     Entry,
     Loaded,
     find_file,
-    read_text,
+    read_task_file,
     refuse_bad_paths,
     refuse_oversize,
 )
@@ -146,7 +146,7 @@ def _list_tasks(root: Path) -> list[Path]:
 
 
 def _parse(path: Path) -> tuple[_FrontMatter, dict[str, str]]:
-    found = re.fullmatch(r"(\s*---[ \t]*\n.*?\n)---[ \t]*\n(.*)", read_text(path), re.DOTALL)
+    found = re.fullmatch(r"(\s*---[ \t]*\n.*?\n)---[ \t]*\n(.*)", read_task_file(path), re.DOTALL)
     if not found:
         raise InputError("a PinchBench task starts with front matter between two lines of ---")
     try:

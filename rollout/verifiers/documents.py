@@ -6,6 +6,8 @@ import zipfile
 from collections.abc import Iterator
 from xml.etree import ElementTree
 
+from whiffletree.proxy.text import without_bom
+
 _XML_BYTES = 2**22
 _MOST_CHARACTERS = 2**20
 _PARTS = re.compile(
@@ -22,7 +24,7 @@ def to_text(data: bytes) -> str:
         except Exception:  # zipfile and expat have many ways to refuse what the policy forged.
             pass
     elif b"\0" not in data and not data.startswith(b"%PDF"):
-        return data[: 4 * _MOST_CHARACTERS].decode("utf-8-sig", errors="replace")
+        return without_bom(data[: 4 * _MOST_CHARACTERS]).decode(errors="replace")
     return "[a binary file, which cannot be shown]"
 
 

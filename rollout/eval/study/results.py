@@ -1,6 +1,5 @@
 """From the evaluations of a study's seeds to its figures, and the file that keeps them."""
 
-import codecs
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.text import decode_text
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.eval.comparison import passed
 from whiffletree.rollout.eval.intervals import means_by, paired_change
@@ -67,11 +67,11 @@ class _Stamp(msgspec.Struct):
 def read_study(folder: Place) -> Study | None:
     if (data := read_if_there(path := folder / "study.json")) is None:
         return None
-    data = data.removeprefix(codecs.BOM_UTF8)
+    text = decode_text(data, path)
     try:
-        check_version(path, msgspec.json.decode(data, type=_Stamp).format_version, FORMAT_VERSION)
-        return msgspec.json.decode(data, type=Study)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        check_version(path, msgspec.json.decode(text, type=_Stamp).format_version, FORMAT_VERSION)
+        return msgspec.json.decode(text, type=Study)
+    except msgspec.DecodeError as error:
         raise InputError(f"{path}: {error}") from error
 
 

@@ -13,7 +13,7 @@ from whiffletree.proxy.errors import InputError, describe, suggest
 from whiffletree.rollout.tasks.data.layouts import Row
 from whiffletree.rollout.tasks.data.options import DataOptions
 from whiffletree.rollout.tasks.data.tables import read_table
-from whiffletree.rollout.tasks.entries import MAX_BYTES, read_text
+from whiffletree.rollout.tasks.entries import MAX_BYTES, read_task_file
 
 HUB = "hf:"
 SUFFIX = r"\.(?:[ct]sv|parquet|json|(?:jsonl|ndjson)(?:\.gz)?)"
@@ -64,7 +64,7 @@ def find_splits(location: str, options: DataOptions) -> dict[str, list[DataFile]
         )
     path = Path(os.path.expanduser(location))
     card = path / "README.md"
-    if card.is_file() and re.search(r"\A---\n(.*\n)*?configs:", read_text(card)):
+    if card.is_file() and re.search(r"\A---\n(.*\n)*?configs:", read_task_file(card)):
         with _datasets(location) as datasets:
             listed = datasets.load_dataset_builder(str(path.resolve()), options.subset or None)
         return {str(k): [DataFile(Path(f)) for f in v] for k, v in listed.config.data_files.items()}
@@ -116,7 +116,7 @@ def _parquet(path: Path) -> Iterator[tuple[int, Row | InputError]]:
 def _json(path: Path) -> Iterator[tuple[int, Row | InputError]]:
     """A list of rows, alone or under one key; or columns; or JSON Lines under this name."""
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(read_task_file(path))
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise InputError(f"{path}:{error.lineno}: {error.msg}") from None
@@ -141,7 +141,7 @@ def _json_lines(path: Path) -> Iterator[tuple[int, Row | InputError]]:
             for number, line in enumerate(iter(lambda: file.readline(MAX_BYTES), ""), 1):
                 if len(line) == MAX_BYTES:
                     raise InputError(f"{path}:{number}: longer than {MAX_BYTES >> 20} MiB")
-                if line := line.removeprefix("\ufeff").strip():
+                if line := line.removeprefix("\ufeff").strip():  # Joined files have many marks.
                     yield number, _decoded(line)
     except (OSError, EOFError) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None

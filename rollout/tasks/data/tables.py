@@ -12,7 +12,7 @@ from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.cells import unpacked
 from whiffletree.rollout.tasks.data.layouts import COLUMNS, Row, column_name
 from whiffletree.rollout.tasks.data.options import DataOptions
-from whiffletree.rollout.tasks.entries import MAX_BYTES, read_text
+from whiffletree.rollout.tasks.entries import MAX_BYTES, read_task_file
 
 _ROWS_ABOVE_HEADER = 20
 _ONE_NUMBER = re.compile(r"([^\w\[]*)(\d(?:[\d.,'\u2019\s]*\d)?)(\D*)")
@@ -22,7 +22,7 @@ _RECORD = re.compile(r"""(\[\s*\{|\[|\{)\s*['"]""")
 
 def read_table(path: Path, options: DataOptions) -> Iterator[tuple[int, Row | InputError]]:
     """Each row with its line. A row that cannot be read is given as the cause."""
-    text = read_text(path)
+    text = read_task_file(path)
     delimiter, header_line, header = _find_header(path, text, options)
     answer = _first_of(header, [column_name(options.answer), *COLUMNS["answer"]])
     if not options.decimal and delimiter != ";" and "\\frac" in text:  # Then (2,4) is a pair.
