@@ -1,27 +1,32 @@
 """A client of an outside OpenAI-compatible API, which gives text and counts but no ids."""
 
-import asyncio
 import contextlib
 import json
 import os
 import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
-from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
+from whiffletree.proxy.api_transport import (
+    NoReply,
+    RequestFailed,
+    Transport,
+    check_address,
+    open_session,
+    with_retries,
+)
 from whiffletree.proxy.chat import ChatRequest, Message
 from whiffletree.proxy.dialects import openai_chat
 from whiffletree.proxy.dialects.base import Json
 from whiffletree.proxy.errors import InfrastructureError, InputError, describe
-from whiffletree.proxy.limits import MAX_NESTING, MAX_REQUEST_BYTES, mended, parse_json
+from whiffletree.proxy.limits import MAX_NESTING, mended, parse_json
 from whiffletree.proxy.rendering.parser import CALL_START
 
 _PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0)
-_LONGEST_PAUSE = 60.0
 _TIMEOUTS = (408, 504, 524)
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (model length|allowed length|number of tokens)"
@@ -84,36 +89,24 @@ class _Answer(msgspec.Struct):
     usage: _Usage | None = None
 
 
-class _Busy(InfrastructureError):
-    def __init__(self, cause: str, pause: float = 0.0, status: int | None = None) -> None:
-        super().__init__(cause)
-        self.pause, self.status = pause, status
-
-
 class ApiClient:
     def __init__(self, settings: EndpointConfig, model: str) -> None:
         """Checks the settings, and sends nothing yet."""
         if not model:
             raise InputError("--model: name the model to ask for at --endpoint")
         self._settings, self._model = settings, model
-        self._url, self._key = _address(settings.endpoint), _key(settings.endpoint_key_variable)
+        check_address(settings.endpoint, "--endpoint", "see --endpoint_key_variable")
+        key, seconds = _key(settings.endpoint_key_variable), settings.endpoint_seconds
+        self._transport = Transport(settings.endpoint, key, seconds, settings.endpoint_concurrency)
         try:
             self._fields = msgspec.convert(parse_json(settings.endpoint_fields or "{}"), Json)
         except ValueError as error:
             raise InputError(f"--endpoint_fields: expected a JSON object: {error}") from error
-        self._slots = asyncio.Semaphore(settings.endpoint_concurrency)
-        self._outages, self._has_answered = list[str](), False
+        self._has_answered = False
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        import aiohttp
-
-        seconds = self._settings.endpoint_seconds
-        async with aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=seconds / 2),
-            connector=aiohttp.TCPConnector(limit=0),
-        ) as self._http:
+        async with open_session() as self._http:
             yield
 
     async def complete(
@@ -129,7 +122,7 @@ class ApiClient:
             "temperature": temperature,
             "seed": seed % 2**31,
         } | self._fields
-        data = await self._patiently({k: v for k, v in body.items() if v is not None})
+        data = await self._send({k: v for k, v in body.items() if v is not None})
         try:
             answer = msgspec.convert(parse_json(mended(data), MAX_NESTING), _Answer)
             choice, usage = answer.choices[0], answer.usage or _Usage()
@@ -142,77 +135,45 @@ class ApiClient:
         counts = usage.prompt_tokens, usage.completion_tokens
         return Completion(_with_broken_calls(message), choice.finish_reason == "length", *counts)
 
-    async def _patiently(self, body: Json) -> bytes:
-        known = len(self._outages)
-        async with self._slots:  # kept through the pauses, which eases the load
-            if len(self._outages) > known:  # or the queue would wait out the retries seat by seat
-                raise InfrastructureError(self._outages[-1])
-            for pause in _PAUSES:
-                try:
-                    return await self._post(body)
-                except _Busy as busy:
-                    await asyncio.sleep(max(pause, busy.pause))
+    async def _send(self, body: Json) -> bytes:
+        async with self._transport.slot():
             try:
-                return await self._post(body)
-            except _Busy as busy:
-                if busy.status in _TIMEOUTS:
-                    raise TimedOut(str(busy)) from None
-                if not (busy.status and self._has_answered):  # else this request may be at fault
-                    self._outages.append(str(busy))
-                raise
+                return await with_retries(lambda: self._send_once(body), _PAUSES)
+            except RequestFailed as failed:
+                cause = self._worded(str(failed))
+                if failed.status in _TIMEOUTS:
+                    raise TimedOut(cause) from None
+                # If a server that has worked answers with an error, this request may be the cause.
+                if not (failed.status and self._has_answered):
+                    self._transport.fail_waiting(cause)
+                raise InfrastructureError(cause) from None
 
-    async def _post(self, body: Json) -> bytes:
-        import aiohttp
-
-        data = bytearray()
+    async def _send_once(self, body: Json) -> bytes:
+        """Lets `RequestFailed` through only where another try may help."""
         try:
-            async with self._http.post(self._url, json=body, allow_redirects=False) as response:
-                async for chunk in response.content.iter_any():
-                    data += chunk
-                    if len(data) > MAX_REQUEST_BYTES:  # the harness could never echo it
-                        raise InfrastructureError(self._worded("its reply is too large"))
-        except aiohttp.ClientError as error:  # a failure to connect in time is one too
-            if self._has_answered:
-                raise _Busy(self._worded(describe(error))) from None
-            raise InfrastructureError(self._worded(describe(error))) from None
-        except TimeoutError:
-            cause = f"no reply in {self._settings.endpoint_seconds:g} s"
-            raise TimedOut(self._worded(cause)) from None
-        if response.status == 200:
-            self._has_answered = True
-            return bytes(data)
-        said = data.decode(errors="replace")
-        if response.status == 413 or (response.status in (400, 422) and _TOO_LONG.search(said)):
-            raise TooLong
-        cause = self._worded(f"HTTP {response.status}: {said}")
-        if response.status in (400, 422):
-            raise Rejected(cause)
-        if response.status in (408, 429) or response.status >= 500:
-            wait = response.headers.get("Retry-After", "")
-            pause = min(float(wait), _LONGEST_PAUSE) if wait.isdecimal() else 0.0
-            raise _Busy(cause, pause, response.status)
-        hint = "; see --endpoint_key_variable" * (response.status in (401, 403))
-        if response.status == 404 and not self._settings.endpoint.rstrip("/").endswith("/v1"):
+            data = await self._transport.post(self._http, body)
+        except NoReply as failed:
+            raise TimedOut(self._worded(str(failed))) from None
+        except RequestFailed as failed:
+            # An address that has never answered is more likely wrong than busy.
+            if failed.busy and (failed.status or self._has_answered):
+                raise
+            raise self._error_for(failed.status, str(failed)) from None
+        self._has_answered = True
+        return data
+
+    def _error_for(self, status: int | None, cause: str) -> Exception:
+        if status == 413 or (status in (400, 422) and _TOO_LONG.search(cause)):
+            return TooLong()
+        if status in (400, 422):
+            return Rejected(self._worded(cause))
+        hint = "; see --endpoint_key_variable" * (status in (401, 403))
+        if status == 404 and not self._settings.endpoint.rstrip("/").endswith("/v1"):
             hint = "; does --endpoint lack /v1 at its end?"
-        raise InfrastructureError(cause + hint)
+        return InfrastructureError(self._worded(cause) + hint)
 
     def _worded(self, cause: str) -> str:
-        """Servers repeat a wrong key in their errors, and errors are stored."""
-        cause = cause.replace(self._key, "[key]") if self._key else cause
-        return f"endpoint {self._settings.endpoint}: {' '.join(cause.split()):.300}"
-
-
-def _address(endpoint: str) -> str:
-    try:
-        url = urlsplit(endpoint)
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        usable = False
-    if not usable:
-        raise InputError("--endpoint: expected an address such as http://localhost:8000/v1")
-    if "@" in url.netloc or url.query or url.fragment:  # flags are stored with the run
-        raise InputError("--endpoint: takes no password or query; see --endpoint_key_variable")
-    return endpoint.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        return f"endpoint {self._settings.endpoint}: {self._transport.redacted(cause):.300}"
 
 
 def _key(variable: str) -> str:
