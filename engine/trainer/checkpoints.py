@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
+from jaxtyping import Array, Float, Shaped, UInt32
 from orbax.checkpoint import v1 as orbax
 
 from whiffletree.engine.model.architecture import Architecture
@@ -43,7 +44,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _SAVE_SECONDS = 7 * 24 * 3600
-"""Orbax's own limit is 20 minutes, and with none its hosts wait only 5 for each other."""
+"""Orbax gives a save 20 minutes by default. With no limit, hosts wait only 5 for each other."""
 
 
 class Checkpoints:
@@ -51,6 +52,10 @@ class Checkpoints:
 
     Orbax reaches a disk and gs:// itself. It cannot reach s3://, so there a checkpoint passes
     through this machine's disk.
+
+    Steps are found and pruned here, and not by Orbax's `Checkpointer`. That cannot list s3://,
+    takes a folder on a disk for whole even without its commit mark, and fixes what it will keep
+    when it is made, whereas the best step changes with each evaluation.
     """
 
     def __init__(self, folder: Place, keep: int | None = None) -> None:
@@ -71,7 +76,7 @@ class Checkpoints:
 
     def __exit__(self, kind: object, *exception: object) -> None:
         try:
-            if kind is not KeyboardInterrupt:  # a second Ctrl-C
+            if kind is not KeyboardInterrupt:  # A second Ctrl-C does not wait for the save.
                 self.wait()
         finally:
             self._copies.close()
@@ -79,7 +84,7 @@ class Checkpoints:
             logging.getLogger("absl").removeFilter(self._is_news)
 
     def _is_news(self, record: logging.LogRecord) -> bool:
-        """Orbax logs a traceback for each failure that it then raises, and that we report."""
+        """Drops the tracebacks that Orbax logs. It also raises each failure, which we report."""
         return record.levelno < logging.ERROR and not record.exc_info
 
     @property
@@ -91,14 +96,14 @@ class Checkpoints:
         return max(whole, default=None)
 
     def _steps(self) -> tuple[list[int], list[int]]:
-        """Those begun, and those that are whole."""
+        """The steps that have a folder, and the steps whose checkpoint is whole."""
         begun = sorted(int(name) for name in names_in(self._folder) if name.isdecimal())
         return begun, saved_steps(self._folder)
 
     def save(self, step: int, state: TrainState, spared: Collection[int] = ()) -> None:
         """Returns once the arrays are copied, so the next step may overwrite them.
 
-        Once it is whole, older checkpoints are pruned, but for the `spared`.
+        Once the checkpoint is whole, all but the latest `keep` and the `spared` are deleted.
         """
         contents = {"weights": _by_name(state.model), "optimiser": _optimiser_by_name(state.adam)}
         if state.critic:
@@ -152,10 +157,10 @@ class Checkpoints:
     def _reporting_save(self, step: int) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # TensorStore's are ValueErrors, and Orbax wraps some
+        except Exception as error:  # TensorStore raises ValueError, and Orbax wraps some errors.
             with contextlib.suppress(OSError):
                 if not jax.process_index():
-                    self._remove_leftovers()  # a full disk gets its room back
+                    self._remove_leftovers()  # A full disk gets its room back.
             place, cause = self._folder / str(step), _cause(error)
             raise StorageError(f"{place}: not saved; earlier checkpoints stay: {cause}") from error
 
@@ -170,8 +175,8 @@ class Checkpoints:
         shapes = _by_name(abstract_decoder(architecture, mesh))
         return _decoder(architecture, self._load(step, "weights", shapes))
 
-    def weight(self, step: int, name: str, like: jax.Array) -> jax.Array:
-        array: jax.Array = self._load(step, "weights", {name: like}, partial=True)[name]
+    def weight(self, step: int, name: str, like: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        array: Array = self._load(step, "weights", {name: like}, partial=True)[name]
         return array
 
     def state(self, step: int, architecture: Architecture, mesh: Mesh) -> TrainState:
@@ -188,7 +193,7 @@ class Checkpoints:
         loaded: CriticState = jax.tree.unflatten(jax.tree.structure(own), map(found.get, shapes))
         return completed(loaded, like)
 
-    def check_base(self, step: int, name: str, weight: jax.Array) -> None:
+    def check_base(self, step: int, name: str, weight: Float[Array, "..."]) -> None:
         """Raises unless this is a weight of the model over which the adapter was trained."""
         if self._open(step)[1]["base"][name] != _base_checksum(weight):
             raise InputError(f"{self._folder}: the adapter's base model has changed since training")
@@ -205,7 +210,7 @@ class Checkpoints:
         return found
 
     def _open(self, step: int) -> tuple[str, dict[str, Any]]:
-        """Where Orbax can read it, and its checksums."""
+        """A path at which Orbax can read the checkpoint, and its checksums."""
         if step not in self._opened:
             self.wait()
             place = self._folder / str(step)
@@ -219,7 +224,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _reporting_damage(self, step: int) -> Iterator[None]:
-        """Nothing falls back by itself: the cause may pass, and going back discards steps."""
+        """Leaves going back to the user, since the fault may pass and going back discards steps."""
         try:
             yield
         except (MemoryError, jax.errors.JaxRuntimeError):
@@ -235,8 +240,10 @@ class Checkpoints:
 
 @functools.cache
 def _ignore_late_writes() -> None:
-    """Orbax closes its event loop at a save's first failure, which we report. Each write that ends
-    after that would print a traceback of its own."""
+    """Silences the writes that end after a save has failed.
+
+    Orbax closes its event loop at the first failure, so each of them would print a traceback.
+    """
     earlier = sys.unraisablehook
 
     def hook(event: "sys.UnraisableHookArgs") -> None:
@@ -249,7 +256,8 @@ def _ignore_late_writes() -> None:
 def _cause(error: BaseException) -> str:
     while inner := error.exceptions[0] if isinstance(error, ExceptionGroup) else error.__cause__:
         error = inner
-    code = re.search(r"os_error_code='(\d+)'", str(error))  # TensorStore's, after long paths
+    # TensorStore's messages give the cause only as a code, after several long paths.
+    code = re.search(r"os_error_code='(\d+)'", str(error))
     return os.strerror(int(code[1])) if code else describe(error)
 
 
@@ -258,14 +266,14 @@ def _checksums(arrays: Any) -> dict[str, int]:
     return {name: int(total) for name, total in jax.device_get(_sums(_by_path(arrays))).items()}
 
 
-def _base_checksum(weight: jax.Array) -> int:
-    """The same whichever compute type it was loaded in."""
+def _base_checksum(weight: Float[Array, "..."]) -> int:
+    """Rounds to bfloat16 first, so the sum does not depend on the compute type."""
     return _checksums({"weight": weight.astype(jnp.bfloat16)})["weight"]
 
 
 @jax.jit
-def _sums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    def mixed_sum(array: jax.Array) -> jax.Array:
+def _sums(arrays: dict[str, Shaped[Array, "..."]]) -> dict[str, UInt32[Array, ""]]:
+    def mixed_sum(array: Shaped[Array, "..."]) -> UInt32[Array, ""]:
         bits = jax.lax.bitcast_convert_type(array.astype(jnp.float32), jnp.uint32)
         return ((bits ^ (bits >> 16)) * 0x45D9F3B).sum(dtype=jnp.uint32)
 

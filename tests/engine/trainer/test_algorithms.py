@@ -102,8 +102,8 @@ def plain_step(state, episodes, chosen):
         if state.critic:
             reward, later_value, later = each.reward, 0, 0
             for place in reversed(list(zip(*np.nonzero(owner == index), strict=True))):
-                surprise = reward + objective.gamma * later_value - values[place]
-                later = advantage[place] = surprise + objective.gamma * objective.gae_lambda * later
+                td_error = reward + objective.gamma * later_value - values[place]
+                later = advantage[place] = td_error + objective.gamma * objective.gae_lambda * later
                 reward, later_value = 0, values[place]
         else:
             group = [other.reward for other in episodes if other.task == each.task]
