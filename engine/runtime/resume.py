@@ -19,7 +19,7 @@ from whiffletree.engine.trainer.checkpoints import Checkpoints
 from whiffletree.engine.trainer.step import TrainState, cast
 from whiffletree.proxy.errors import InfrastructureError, InputError, Stopped
 from whiffletree.rollout.filesystem import local_copy
-from whiffletree.rollout.store.run_folder import RunFolder
+from whiffletree.rollout.store.run_folder import Log, RunFolder
 from whiffletree.rollout.store.saved_models import (
     holds_model,
     saved_steps,
@@ -102,8 +102,25 @@ def _frozen_base(settings: TrainConfig, policy: OpenPolicy) -> Decoder | None:
 @multihost.on_leader
 def _go_back_to(run: RunFolder, step: int) -> None:
     """A command first changes the folder here, so any refusal must come before it."""
+    if step < 0 and (logged := len(run.metrics.read())):
+        log.warning(
+            "%s: none of its %d steps has a checkpoint, so it starts over; their metrics are "
+            "kept in discarded-metrics.jsonl",
+            *(run.path, logged),
+        )
+    for lines in run.metrics, run.evaluations:
+        _keep_discarded(lines, step)
     run.discard_after(step)
     run.accept()
+
+
+def _keep_discarded(lines: Log, step: int) -> None:
+    """Copies the lines about later steps to a file beside the log. A checkpoint that was deleted
+    looks like one that a kill prevented, so they may be all that is left of those steps."""
+    later = [each for each in lines.read() if each["step"] > step and each.get("stage") != "base"]
+    kept = Log(lines.path.with_name(f"discarded-{lines.path.name}"), lines.before_writing)
+    for each in later:
+        kept.append(each)
 
 
 def reference_policy(

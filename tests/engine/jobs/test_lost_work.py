@@ -14,13 +14,13 @@ import runs
 from full_disk import on_a_small_disk
 from runs import BRIEF, BRIEF_TRAINING, brief, contents, exported
 from safetensors.numpy import load_file
-from support import COMMAND, Silent
+from support import COMMAND, Silent, read_lines
 
 from whiffletree.engine.config import EvalConfig, TrainConfig
 from whiffletree.engine.jobs import train as train_job
 from whiffletree.engine.jobs.evaluate import evaluate
 from whiffletree.engine.jobs.train import train
-from whiffletree.engine.runtime import evaluator
+from whiffletree.engine.runtime import evaluator, resume
 from whiffletree.engine.runtime.export import export_run
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.reports import StoredEvaluation
@@ -132,6 +132,27 @@ def test_an_evaluation_of_a_discarded_step_is_gone(run):
         brief(*flags, progress=At(2, kill))
     assert StoredEvaluation("run").subject() == "stage base, step 0"
     assert [line["stage"] for line in run.evaluations.read()] == ["base"]
+
+
+def test_a_young_run_whose_checkpoints_were_deleted_starts_over_and_keeps_its_lines(
+    run, monkeypatch
+):
+    monkeypatch.setattr(resume.log, "warning", lambda text, *more: said.append(text % more))
+    flags, said = ("--steps=4", "--eval_episodes=2", "--eval_every=2", "--checkpoint_every=2"), []
+    with pytest.raises(Killed):
+        brief(*flags, progress=At(3, kill))
+    metrics, (base, second) = run.metrics.read(), run.evaluations.read()
+    assert (len(metrics), saved_steps(run.checkpoints), said) == (3, [2], [])
+    shutil.rmtree(run.checkpoints)
+    with pytest.raises(Killed):
+        brief(*flags, progress=At(1, kill))
+    assert "none of its 3 steps has a checkpoint" in said[0]
+    assert run.evaluations.read() == [base]
+    metrics += run.metrics.read()
+    brief(*flags)
+    assert [line["step"] for line in run.metrics.read()] == [1, 2, 3, 4]
+    assert read_lines(run.path / "discarded-metrics.jsonl") == metrics
+    assert read_lines(run.path / "discarded-evaluations.jsonl") == [second]
 
 
 def test_bad_input_saves_the_last_step_but_never_an_update_that_was_refused(run, monkeypatch):
