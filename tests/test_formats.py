@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import runs
@@ -12,7 +13,8 @@ from runs import DATA, exported
 from safetensors.numpy import load_file
 from support import Silent
 
-from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.config import EvalConfig, TrainConfig
+from whiffletree.engine.jobs.evaluate import evaluate
 from whiffletree.engine.jobs.train import train
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.parallel.mesh import make_mesh
@@ -26,6 +28,7 @@ from whiffletree.rollout.store.atif import export_trajectories
 from whiffletree.rollout.store.replay import StoredBatches
 from whiffletree.rollout.store.run_folder import RunFolder, flattened
 from whiffletree.rollout.tasks import load_tasks
+from whiffletree.tools.findings import print_findings
 from whiffletree.tools.flags import parse
 
 unpack = runs.unpack
@@ -126,14 +129,46 @@ def test_a_run_that_knew_tasks_by_id_keeps_its_split_and_then_knows_them_by_cont
     with pytest.raises(InputError, match="other tasks"):
         resume(2)
     source.write_text(text)
+    assert not (run.path / "tasks.sha256").read_text().startswith("content:")
     for steps in 2, 3:
         resume(steps)
+        assert (run.path / "tasks.sha256").read_text().startswith("content:")
         assert evaluated(f"eval-final-{steps:06}") == evaluated("eval-base-000000") == by_id
     source.write_text(text.replace("Say", "Shout"))
     with pytest.raises(InputError, match="other tasks"):
         resume(4)
     export_run(run, run.export, "float32", step=1)
     np.testing.assert_equal(exported(run.path), first)
+
+
+def test_a_run_and_an_evaluation_that_knew_tasks_by_id_open_whole(unpack, tmp_path):
+    for name, episodes in ("run_split_by_id", 4 + 6 + 4), ("evaluation_by_ids", 6):
+        run = RunFolder(unpack(name))
+        assert export_trajectories(run, tmp_path / f"{name} as atif") == episodes
+        stored = run.evaluations.read()[-1]
+        logged, afresh = logged_evaluations(run)[-1], StoredEvaluation(name).report()
+        assert msgspec.json.decode(msgspec.json.encode(logged))["pass_at_k"] == stored["pass_at_k"]
+        assert afresh.pass_at_1 == logged.pass_at_1 == stored["pass_at_1"]
+    assert flattened(parse(EvalConfig, [f"--config={name}/config.flags"])).items() >= (
+        run.settings("evaluate").items()
+    )
+
+
+def test_a_comparison_with_an_evaluation_that_has_no_digests_says_that_it_went_by_ids(
+    unpack, capsys
+):
+    def evaluate_again():
+        flags = "--config=evaluation_by_ids/config.flags", "--against=evaluation_by_ids"
+        print_findings(result := evaluate(parse(EvalConfig, flags), Silent()))
+        assert result.comparison.pass_at_1.tasks == result.tasks
+        return capsys.readouterr().out
+
+    unpack("run_split_by_id")  # for its model and tasks
+    run = RunFolder(unpack("evaluation_by_ids"))
+    [first] = run.evaluations.read()
+    assert "went by ids" in evaluate_again()
+    assert "went by ids" not in evaluate_again()  # which is against the one before it
+    assert run.evaluations.read()[0] == first
 
 
 def test_a_newer_version_of_each_format_is_refused(unpack, tmp_path, monkeypatch):

@@ -1,20 +1,26 @@
 import shutil
+from pathlib import Path
 
 import msgspec
 import numpy as np
 import pytest
+import runs
 import transformers
-from runs import exported, from_export, smoke, untimed
+from runs import BRIEF_TRAINING, exported, from_export, smoke, untimed
 from support import read_lines, whiffletree
 
 from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.train import train
 from whiffletree.engine.trainer import algorithms
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.shards import read_shard
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.rollout.tree import calls_of
+from whiffletree.tools.display import Terminal
 from whiffletree.tools.flags import parse
+
+unpack = runs.unpack
 
 
 def test_smoke_learns_from_varied_rewards_and_leaves_a_whole_run(smoke_run):
@@ -47,6 +53,21 @@ def test_training_and_evaluation_share_no_task_and_no_harness(smoke_run):
     trained, evaluated = seen("step-*", "warm_start-*"), seen("eval-*")
     assert min(len(trained), len(evaluated)) >= 20
     assert not trained & evaluated
+
+
+def test_a_users_own_harness_is_evaluated_in_by_default_and_its_score_is_shown(unpack, capsys):
+    unpack("run_with_shards_2")
+    shutil.copy(Path(__file__).parents[3] / "docs/examples/harness.py", "mine.py")
+    flags = [each for each in BRIEF_TRAINING if not each.startswith("--eval_harnesses")]
+    flags += "--harnesses=mine.py:HARNESS", "--eval_episodes=4", "--steps=1"
+    evaluations = train(parse(TrainConfig, flags), Terminal())
+    said = capsys.readouterr().err
+    assert [each.stage for each in evaluations] == ["base", "final"]
+    for each in evaluations:
+        own = each.harnesses["code-blocks"]
+        assert (own.episodes, each.trained_in.episodes, each.episodes) == (2, 2, 4)
+        [line] = [line for line in said.splitlines() if f"{each.stage}: pass@1" in line]
+        assert f"in the harnesses trained in: pass@1 {own.pass_at_1:.2f}" in line
 
 
 def test_each_token_carries_the_version_that_sampled_it(smoke_run):
