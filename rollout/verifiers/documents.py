@@ -1,13 +1,22 @@
 """The text of a file that an agent wrote, for a judge to read."""
 
+import functools
+import importlib.util
 import io
+import logging
 import re
+import subprocess
+import sys
 import zipfile
 from collections.abc import Iterator
+from pathlib import Path
 from xml.etree import ElementTree
 
 from whiffletree.proxy.text import without_bom
 
+log = logging.getLogger(__name__)
+
+_PDF_CPU_SECONDS, _PDF_MEMORY_BYTES = 10, 2**29
 _XML_BYTES = 2**22
 _MOST_CHARACTERS = 2**20
 _PARTS = re.compile(
@@ -16,16 +25,40 @@ _PARTS = re.compile(
 
 
 def to_text(data: bytes) -> str:
-    """Plain text as it is, the words of Word, Excel and PowerPoint files, or else a note."""
+    """Plain text as it is, the words of an Office file or a PDF, or else a note."""
     if data.startswith(b"PK\x03\x04"):
         try:
             if text := _read_office(data):
                 return text
         except Exception:  # zipfile and expat have many ways to refuse what the policy forged.
             pass
-    elif b"\0" not in data and not data.startswith(b"%PDF"):
+    elif data.startswith(b"%PDF"):
+        if _has_pdf_reader() and (text := _read_pdf(data)):
+            return text
+    elif b"\0" not in data:
         return without_bom(data[: 4 * _MOST_CHARACTERS]).decode(errors="replace")
     return "[a binary file, which cannot be shown]"
+
+
+@functools.cache
+def _has_pdf_reader() -> bool:
+    if not (found := importlib.util.find_spec("pypdf")):
+        log.warning("A judge is shown only a PDF's name; in the clone, pip install '.[pdf]'")
+    return found is not None
+
+
+def _read_pdf(data: bytes) -> str:
+    """Parses in a process with limits, since a small PDF can take any time or memory to read."""
+    limits = _PDF_CPU_SECONDS, _PDF_MEMORY_BYTES, _MOST_CHARACTERS
+    done = subprocess.run(
+        [sys.executable, "-P", Path(__file__).with_name("pdf_worker.py"), *map(str, limits)],
+        input=data,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C must not look like a damaged file.
+    )
+    text = done.stdout.decode(errors="replace").strip()
+    return f"{text}\n[the rest cannot be read]" if text and done.returncode else text
 
 
 def _read_office(data: bytes) -> str:

@@ -149,7 +149,8 @@ async def _read_files(
             data = b"[cannot be read]"
         if path not in known or data != starting[path]:
             name = _cut(path, max(40, room // (2 * _MOST_FILES)))
-            texts[name] = _cut(await asyncio.to_thread(to_text, data), room)
+            with off_the_clock():  # Reading a PDF has its own limit, which load does not affect.
+                texts[name] = _cut(await asyncio.to_thread(to_text, data), room)
     room -= sum(map(len, texts))
     # Shortest first, so that what they leave of their share goes to the longer ones.
     for done, name in enumerate(sorted(texts, key=lambda name: len(texts[name]))):

@@ -1,7 +1,9 @@
 import asyncio
+import functools
 import io
 import json
 import random
+import sys
 import zipfile
 
 import pytest
@@ -12,7 +14,7 @@ from whiffletree.proxy.chat import Message, ToolCall
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.rollout.execution.check_tasks import check_tasks
 from whiffletree.rollout.tasks import load_tasks
-from whiffletree.rollout.verifiers import grading
+from whiffletree.rollout.verifiers import documents, grading
 from whiffletree.rollout.verifiers import judge as asking
 from whiffletree.rollout.verifiers.documents import to_text
 from whiffletree.rollout.verifiers.judge import JudgeConfig, ask_for_json
@@ -211,6 +213,47 @@ def test_office_files_are_shown_as_text_and_forged_ones_do_no_harm():
         damaged = bytearray(letter)
         damaged[rng.randrange(4, len(letter))] = rng.randrange(256)
         assert to_text(bytes(damaged)).endswith(("Bye", "shown]", ".xml]"))
+
+
+def pdf(*pages):
+    """Each page is given as the operators that draw it."""
+    from pypdf import PdfWriter
+    from pypdf.generic import DecodedStreamObject, DictionaryObject
+
+    font = b"<< /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >> "
+    writer = PdfWriter()
+    for operators in pages:
+        page, stream = writer.add_blank_page(99, 99), DecodedStreamObject()
+        page["/Resources"].update(DictionaryObject.read_from_stream(io.BytesIO(font), writer))
+        stream.set_data(b"BT /F 9 Tf " + operators + b" ET")
+        page.replace_contents(stream.flate_encode())
+    writer.write(data := io.BytesIO())
+    return data.getvalue()
+
+
+def test_the_judge_reads_a_pdf_and_is_told_of_a_damaged_one(tmp_path):
+    report = pdf(b"(Dear Ann) Tj", b"(Bye) Tj")
+    files = {"a.pdf": report, "b.pdf": report[:40]}
+    _, [asked] = judged(write_task(tmp_path), lambda work: marks(1, 1), files)
+    assert asked.work["files"]["a.pdf"] == "[page 1]\nDear Ann\n[page 2]\nBye"
+    assert "binary" in asked.work["files"]["b.pdf"]
+
+
+@pytest.mark.parametrize("limit", [("_PDF_CPU_SECONDS", 2), ("_PDF_MEMORY_BYTES", 2**26)])
+def test_a_pdf_that_hits_a_limit_keeps_its_earlier_pages(monkeypatch, limit):
+    monkeypatch.setattr(documents, *limit)
+    endless = pdf(b"(Dear Ann) Tj", b"(a) Tj " * 5 * 10**6)
+    assert to_text(endless) == "[page 1]\nDear Ann\n[the rest cannot be read]"
+
+
+def test_without_the_extra_a_pdf_is_only_named_and_the_user_is_told_once(monkeypatch):
+    report, warnings = pdf(b"(Dear Ann) Tj"), []
+    monkeypatch.setattr(documents.log, "warning", warnings.append)
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    unasked = functools.cache(documents._has_pdf_reader.__wrapped__)
+    monkeypatch.setattr(documents, "_has_pdf_reader", unasked)
+    assert "binary" in to_text(report) and "binary" in to_text(report)
+    assert len(warnings) == 1 and "pip install '.[pdf]'" in warnings[0]
 
 
 @pytest.mark.parametrize(
