@@ -7,37 +7,73 @@ from msgspec import Meta
 
 
 class Limits(msgspec.Struct, frozen=True):
-    command_seconds: Annotated[float, Meta(gt=0, description="Time for one command.")] = 30.0
-    memory_bytes: Annotated[int, Meta(ge=1, description="Memory of one sandbox.")] = 2**30
-    processes: Annotated[int, Meta(ge=1, description="Processes in one sandbox.")] = 64
-    output_bytes: Annotated[int, Meta(ge=1, description="Kept of each output stream.")] = 2**16
-    disk_bytes: Annotated[int, Meta(ge=1, description="Files in one sandbox.")] = 2**28
+    command_seconds: Annotated[
+        float, Meta(gt=0, description="The seconds that one command may run in a sandbox.")
+    ] = 30.0
+    memory_bytes: Annotated[
+        int, Meta(ge=1, description="The bytes of memory that one sandbox may use.")
+    ] = 2**30
+    processes: Annotated[
+        int, Meta(ge=1, description="The number of processes that one sandbox may run at once.")
+    ] = 64
+    output_bytes: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="The bytes kept of a command's stdout, and of its stderr; the middle is "
+            "cut.",
+        ),
+    ] = 2**16
+    disk_bytes: Annotated[
+        int, Meta(ge=1, description="The bytes that the files in one sandbox may take.")
+    ] = 2**28
     cpus: Annotated[
         float,
-        Meta(ge=0.01, description="Threads that a library starts in a sandbox; Docker's cores."),
+        Meta(
+            ge=0.01,
+            description="The threads that libraries start in a sandbox, and the cores that a "
+            "Docker sandbox gets.",
+        ),
     ] = 2.0
     docker_image: Annotated[
-        str, Meta(min_length=1, description="The image of tasks that name none.")
+        str,
+        Meta(min_length=1, description="The Docker image for tasks that bring none of their own."),
     ] = "python:3.12-slim"
     docker_network: Annotated[
         Literal["if_asked", "unless_refused", "never"],
-        Meta(description="When a task with its own image has a network. Harbor: unless_refused."),
+        Meta(
+            description="When a task with its own image gets a network; Harbor's own rule is "
+            "unless_refused."
+        ),
     ] = "if_asked"
     keep_processes: Annotated[
-        bool, Meta(description="In Docker, grade with the agent's processes alive. Unsafe.")
+        bool,
+        Meta(
+            description="In Docker, leave the agent's processes running while it is graded, which "
+            "lets it cheat."
+        ),
     ] = False
     keep_programs: Annotated[
-        bool, Meta(description="In Docker, grade with the shell and Python as the agent left them.")
+        bool,
+        Meta(
+            description="In Docker, grade with the shell and Python that the agent left, instead "
+            "of restoring the image's."
+        ),
     ] = False
     container_disk_bytes: Annotated[
         int,
-        Meta(ge=1, description="All that may be written in a task's own image, unless it says."),
+        Meta(
+            ge=1,
+            description="The bytes that may be written in a task's own image, if the task sets no "
+            "limit.",
+        ),
     ] = 10 * 2**30
     built_images: Annotated[
-        int, Meta(ge=1, description="How many images built from tasks' Dockerfiles are kept.")
+        int,
+        Meta(ge=1, description="The number of images built from tasks' Dockerfiles that are kept."),
     ] = 256
     container_seconds: Annotated[
-        int, Meta(ge=1, description="Age at which a container expires.")
+        int, Meta(ge=1, description="The seconds after which a Docker container ends by itself.")
     ] = 6 * 3600
 
 

@@ -39,20 +39,33 @@ type _Tokens = Annotated[int, Meta(ge=0, le=2**24)] | None
 
 class EndpointConfig(msgspec.Struct, frozen=True, kw_only=True):
     endpoint: Annotated[
-        str, Meta(description="An OpenAI-compatible API that serves --model, as http://HOST/v1.")
+        str,
+        Meta(
+            description="The address of an OpenAI-compatible API that serves --model, as "
+            "http://HOST/v1."
+        ),
     ] = ""
     endpoint_key_variable: Annotated[
-        str, Meta(description="The name of the environment variable that holds its key.")
+        str,
+        Meta(description="The name of the environment variable that holds the key for --endpoint."),
     ] = ""
     endpoint_fields: Annotated[
-        str, Meta(description="A JSON object to merge into each request; null drops a field.")
+        str,
+        Meta(
+            description="A JSON object to merge into each request to --endpoint; a null removes "
+            "that field."
+        ),
     ] = ""
     endpoint_limit: Annotated[
         Literal["max_completion_tokens", "max_tokens"],
-        Meta(description="What it calls the limit on a reply."),
+        Meta(description="The field in which --endpoint takes the limit on a reply's tokens."),
     ] = "max_completion_tokens"
-    endpoint_concurrency: Annotated[int, Meta(ge=1, description="Requests to it at once.")] = 16
-    endpoint_seconds: Annotated[float, Meta(gt=0, description="Time for one request.")] = 600.0
+    endpoint_concurrency: Annotated[
+        int, Meta(ge=1, description="The number of requests sent to --endpoint at once.")
+    ] = 16
+    endpoint_seconds: Annotated[
+        float, Meta(gt=0, description="The seconds to wait for one reply from --endpoint.")
+    ] = 600.0
 
 
 class Completion(msgspec.Struct, frozen=True):

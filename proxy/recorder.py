@@ -39,26 +39,46 @@ _GRACE_SECONDS = 5.0
 
 class SamplingConfig(msgspec.Struct, frozen=True, kw_only=True):
     temperature: Annotated[
-        float, Meta(gt=0, le=100, description="Sampling temperature; a client's own is ignored.")
+        float,
+        Meta(
+            gt=0,
+            le=100,
+            description="The sampling temperature; the one that a client asks for is ignored.",
+        ),
     ] = 1.0
     max_turns: Annotated[
-        int, Meta(ge=1, description="Calls of each role allowed to an episode.")
+        int,
+        Meta(
+            ge=1,
+            description="The model calls allowed in an episode, counted apart for each role, such "
+            "as main or summary.",
+        ),
     ] = 32
     max_reply_tokens: Annotated[
         int,
         Meta(
             ge=0,
-            description="Tokens in one reply; 0 is 1,024, or half the context if it may reason.",
+            description="The most tokens in one reply; 0 means 1,024, or half of --max_context if "
+            "that is more and the model may reason.",
         ),
     ] = 0
     max_context: Annotated[
-        int, Meta(ge=2, description="Tokens in one call, prompt and reply together.")
+        int, Meta(ge=2, description="The most tokens in one model call, prompt and reply together.")
     ] = 8192
     max_episode_tokens: Annotated[
-        int, Meta(ge=0, description="Tokens sampled in all of an episode's calls; 0 for any.")
+        int,
+        Meta(
+            ge=0,
+            description="The most tokens sampled in all of an episode's calls; 0 sets no limit.",
+        ),
     ] = 0
     episode_seconds: Annotated[
-        float, Meta(gt=0, description="An agent's time, not counting its waits for the model.")
+        float,
+        Meta(
+            gt=0,
+            description="The seconds that an agent may work in an episode, not counting its waits "
+            "for the model.",
+        ),
     ] = 1800.0
 
     def suited(self, reasons: bool) -> "SamplingConfig":

@@ -27,10 +27,20 @@ class Artifact(msgspec.Struct, frozen=True):
 
 class ArtifactConfig(msgspec.Struct, frozen=True, kw_only=True):
     keep_files: Annotated[
-        int, Meta(ge=-1, description="Of an episode's changed files, most kept; -1 for all.")
+        int,
+        Meta(
+            ge=-1,
+            description="The most files kept of those that an agent changed in an episode; -1 "
+            "keeps all.",
+        ),
     ] = 32
     keep_file_bytes: Annotated[
-        int, Meta(ge=-1, description="Their contents, in all; -1 for no limit.")
+        int,
+        Meta(
+            ge=-1,
+            description="The most bytes kept of the files that an agent changed in an episode; -1 "
+            "sets no limit.",
+        ),
     ] = 2**20
 
 

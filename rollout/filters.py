@@ -17,13 +17,26 @@ _RETRIES = (None, "repeated_request", "reply_dropped")
 
 class Filters(msgspec.Struct, frozen=True, kw_only=True):
     train_roles: Annotated[
-        str, Meta(description=f"The calls to train on, comma-separated: {', '.join(_ROLES)}.")
+        str,
+        Meta(
+            description="The roles of the model calls to train on, separated by commas, from "
+            f"{', '.join(_ROLES)}."
+        ),
     ] = "main"
     drop_dead_leaves: Annotated[
-        bool, Meta(description="Between rewrites of the history, train only the longest branch.")
+        bool,
+        Meta(
+            description="Train only on an episode's longest branch between one rewrite of its "
+            "history and the next."
+        ),
     ] = False
     max_leaves: Annotated[
-        int, Meta(ge=0, description="Leave out an episode with more branches; 0 for any number.")
+        int,
+        Meta(
+            ge=0,
+            description="Leave out of training any episode with more branches than this; 0 sets "
+            "no limit.",
+        ),
     ] = 0
 
     def __post_init__(self) -> None:

@@ -34,7 +34,8 @@ class _Flags(Struct, frozen=True):
     only: Annotated[
         str,
         Meta(
-            description=f"Of {', '.join(_BENCHMARKS)}, or a part such as {_PARTS[1]}; unset, all."
+            description="The benchmarks to run, separated by commas; by default, all. Choose from "
+            f"{', '.join(_BENCHMARKS)}, or a part such as {_PARTS[1]}."
         ),
     ] = ""
     json: JsonFlag = False

@@ -12,19 +12,39 @@ from whiffletree.tools.script import run_script
 
 
 class _Flags(Struct, frozen=True):
-    run_dir: Annotated[str, Meta(description="The folder of a run.")] = ""
+    run_dir: Annotated[str, Meta(description="The folder of the run to export.")] = ""
     format: Annotated[
-        Literal["huggingface", "atif"], Meta(description="A model, or the episodes.")
+        Literal["huggingface", "atif"],
+        Meta(
+            description="Whether to export a model, as a Hugging Face folder, or the episodes, as "
+            "ATIF files."
+        ),
     ] = "huggingface"
     step: Annotated[
-        str, Meta(description="The checkpoint: a step, `latest`, or `best` by its evaluation.")
+        str,
+        Meta(
+            description="The checkpoint to export: a step's number, `latest`, or `best` by its "
+            "evaluation."
+        ),
     ] = "latest"
-    base_model: Annotated[str, Meta(description="With LoRA, the base model if it has moved.")] = ""
-    out: Annotated[str, Meta(description="A new folder; unset, the run's export/ or atif/.")] = ""
-    export_dtype: Annotated[StoredType, Meta(description="The type of the weights.")] = "float32"
-    export_as: Annotated[ExportForm, Meta(description="With LoRA: a whole model, or for PEFT.")] = (
-        "merged"
-    )
+    base_model: Annotated[
+        str, Meta(description="The base model of a LoRA run, if it has moved since the run.")
+    ] = ""
+    out: Annotated[
+        str,
+        Meta(
+            description="The new folder to write; by default, export/ or atif/ in the run's folder."
+        ),
+    ] = ""
+    export_dtype: Annotated[
+        StoredType, Meta(description="The number type in which the exported weights are stored.")
+    ] = "float32"
+    export_as: Annotated[
+        ExportForm,
+        Meta(
+            description="Whether a LoRA run is exported as a whole model or as an adapter for PEFT."
+        ),
+    ] = "merged"
 
 
 def _export(flags: _Flags) -> None:

@@ -17,7 +17,7 @@ from whiffletree.rollout.filters import roles_for
 from whiffletree.rollout.store.flag_file import read_line
 
 _PRESETS = resources.files("whiffletree.configs")
-_CONFIG_HELP = "A preset's name or a flag file's path. Later flags win."
+_CONFIG_HELP = "Reads flags from a preset or a file; flags given after it override them."
 
 
 _PARSERS: dict[type, tuple[flags.ArgumentParser[Any], str]] = {

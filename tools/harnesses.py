@@ -17,10 +17,22 @@ from whiffletree.tools.script import JsonFlag, run_script
 
 class _Flags(Struct, frozen=True):
     set: Annotated[
-        str, Meta(description="train, held_out, all, external, random:N or ids, comma-separated.")
+        str,
+        Meta(
+            description="The harnesses to list, separated by commas: train, held_out, all, "
+            "external, random:N or ids."
+        ),
     ] = "train"
-    space: Annotated[str, Meta(description="file.py:name of a harness space of your own.")] = ""
-    seed: Annotated[int, Meta(ge=0, description="Picks random:N as `train` does.")] = 0
+    space: Annotated[
+        str, Meta(description="A harness space of your own, named as file.py:name.")
+    ] = ""
+    seed: Annotated[
+        int,
+        Meta(
+            ge=0,
+            description="The seed that picks the harnesses of random:N, as it does in `train`.",
+        ),
+    ] = 0
     json: JsonFlag = False
 
 

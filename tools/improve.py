@@ -52,27 +52,76 @@ def _says(text: str, least: int | None = None) -> Meta:
 
 
 class _Flags(ImproveConfig, frozen=True, kw_only=True):
-    run_dir: Annotated[str, _says("Not used: the runs are kept in the unit.")] = ""
-    tasks: Annotated[str, _says("Of a new unit (unset, builtin), or in place of its own.")] = ""
-    unit: Annotated[str, _says("The unit's folder; `loop` and `init` create it.")] = ""
-    step: Annotated[_Step, _says("The whole loop, or one step.")] = "loop"
-    base: Annotated[str, _says("Of a new unit: a harness's id, or a CLI's name.")] = "00000"
-    instructions: Annotated[str, _says("Of a new unit: the text itself, not a file's name.")] = ""
-    rounds: Annotated[int, _says("Rounds of the loop, the unit's earlier ones included.", 1)] = 3
-    candidates: Annotated[int, _says("Proposed in each round.", 1)] = 4
-    seen_tasks: Annotated[int, _says("Training tasks in an attempt, and in screening.", 1)] = 32
+    run_dir: Annotated[
+        str,
+        _says("This flag is refused, since a unit keeps its runs in its own folder; give --unit."),
+    ] = ""
+    tasks: Annotated[
+        str,
+        _says(
+            "The tasks of a new unit (by default, builtin), or tasks to use in place of a unit's "
+            "own."
+        ),
+    ] = ""
+    unit: Annotated[
+        str, _says("The folder of the unit to improve; the steps `loop` and `init` create it.")
+    ] = ""
+    step: Annotated[_Step, _says("The one step to run, or `loop` for the whole loop.")] = "loop"
+    base: Annotated[
+        str,
+        _says("The harness that a new unit starts from: a built-in harness's id or a CLI's name."),
+    ] = "00000"
+    instructions: Annotated[
+        str,
+        _says("The instructions that a new unit starts with: the text itself, not a file's name."),
+    ] = ""
+    rounds: Annotated[
+        int,
+        _says(
+            "The number of rounds after which the loop stops, counting the unit's earlier ones.", 1
+        ),
+    ] = 3
+    candidates: Annotated[int, _says("The number of candidates proposed in each round.", 1)] = 4
+    seen_tasks: Annotated[
+        int,
+        _says(
+            "The number of training tasks on which the harness is attempted and candidates are "
+            "screened.",
+            1,
+        ),
+    ] = 32
     proposer: Annotated[
-        Literal["search", "model", "hand"], _says("`hand` takes the open candidates.")
+        Literal["search", "model", "hand"],
+        _says("Where candidates come from; `hand` takes those that you made with --step=new."),
     ] = "search"
-    proposer_model: Annotated[str, _says("Asked at --judge_url; unset, --judge_model.")] = ""
+    proposer_model: Annotated[
+        str, _says("The model at --judge_url that proposes candidates; by default, --judge_model.")
+    ] = ""
     rules: GateConfig = GateConfig()
-    candidate: Annotated[int, _says("Which one to try, promote or reject.", 0)] = 0
-    reason: Annotated[str, _says("A new candidate's diagnosis, or why one is rejected.")] = ""
-    cites: Annotated[str, _says("The episodes behind a new candidate, comma-separated.")] = ""
-    version: Annotated[int, _says("To roll back to; 0 for the one before.", 0)] = 0
-    out: Annotated[str, _says("The archive to write, or the folder to put a skill in.")] = ""
-    archive: Annotated[str, _says("The archive to unpack.")] = ""
-    train_first: Annotated[str, _says("A preset whose export is --model, if that is missing.")] = ""
+    candidate: Annotated[
+        int, _says("The number of the candidate to try, promote or reject.", 0)
+    ] = 0
+    reason: Annotated[
+        str, _says("The diagnosis behind a new candidate, or the reason for rejecting one.")
+    ] = ""
+    cites: Annotated[
+        str, _says("The episodes that show the need for a new candidate, separated by commas.")
+    ] = ""
+    version: Annotated[
+        int, _says("The version to roll back to; 0 means the one before the working version.", 0)
+    ] = 0
+    out: Annotated[
+        str,
+        _says(
+            "The archive that --step=package writes, or the folder in which --step=skill puts a "
+            "skill."
+        ),
+    ] = ""
+    archive: Annotated[str, _says("The archive that --step=unpack reads.")] = ""
+    train_first: Annotated[
+        str,
+        _says("A preset to train first if --model is that preset's export and does not exist yet."),
+    ] = ""
     json: JsonFlag = False
 
 

@@ -16,7 +16,8 @@ from whiffletree.tools.script import run_script
 
 class _Flags(Struct, frozen=True):
     harnesses: Annotated[
-        str, Meta(description="Names of CLIs or paths of presets, comma-separated.")
+        str,
+        Meta(description="The CLIs to install, as names or paths of presets, separated by commas."),
     ] = "external"
 
 

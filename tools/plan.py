@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 class _Flags(TrainConfig, frozen=True, kw_only=True):
     topology: Annotated[
-        str, Meta(description="A TPU slice, such as v5e:8x8, or a number of GPUs, such as h100:16.")
+        str,
+        Meta(
+            description="The hardware to plan for: a TPU slice, such as v5e:8x8, or a card and a "
+            "count, such as h100:16."
+        ),
     ] = ""
     json: JsonFlag = False
 

@@ -18,8 +18,12 @@ from whiffletree.tools.script import JsonFlag, run_script
 
 
 class _Flags(Struct, frozen=True):
-    run_dir: Annotated[str, Meta(description="A run, or one evaluation's shard in it.")] = ""
-    against: Annotated[str, Meta(description="Another such, to compare with.")] = ""
+    run_dir: Annotated[
+        str, Meta(description="The run to report on, or the shard of one evaluation in it.")
+    ] = ""
+    against: Annotated[
+        str, Meta(description="Another run, or the shard of one evaluation, to compare with.")
+    ] = ""
     judging: JudgeConfig = JudgeConfig()
     json: JsonFlag = False
 

@@ -19,7 +19,9 @@ from whiffletree.tools.script import JsonFlag, run_script
 
 
 class _Flags(StudyConfig, frozen=True, kw_only=True):
-    so_far: Annotated[bool, Meta(description="Run nothing; report the finished seeds.")] = False
+    so_far: Annotated[
+        bool, Meta(description="Report the seeds that have finished, without running any more.")
+    ] = False
     json: JsonFlag = False
 
 

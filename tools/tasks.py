@@ -24,13 +24,23 @@ from whiffletree.tools.script import JsonFlag, run_script
 
 class _Flags(Struct, frozen=True):
     tasks: Annotated[
-        str, Meta(description="`builtin`, a file or folder of tasks, or file.py:function.")
+        str,
+        Meta(
+            description="The tasks to check: `builtin`, a file or folder of tasks, or "
+            "file.py:function."
+        ),
     ] = "builtin"
-    sandbox: Annotated[SandboxKind, Meta(description="Where they are checked.")] = "embedded"
+    sandbox: Annotated[
+        SandboxKind, Meta(description="The kind of sandbox in which the tasks are checked.")
+    ] = "embedded"
     checking: CheckConfig = CheckConfig()
-    strict: Annotated[bool, Meta(description="Exit with 1 if any task has a fault.")] = False
+    strict: Annotated[bool, Meta(description="Exit with status 1 if any task has a fault.")] = False
     show_output: Annotated[
-        bool, Meta(description="Show the verifier's output for sound tasks too.")
+        bool,
+        Meta(
+            description="Show the verifier's output for every task, not only for those with a "
+            "fault."
+        ),
     ] = False
     limits: Limits = Limits()
     judging: JudgeConfig = JudgeConfig()

@@ -14,9 +14,18 @@ from whiffletree.tools.script import run_script
 
 
 class _Flags(Struct, frozen=True):
-    run_dir: Annotated[str, Meta(description="The run's folder, live or finished.")] = ""
-    port: Annotated[int, Meta(ge=0, le=65535, description="0 picks a free one.")] = 8600
-    space: Annotated[str, Meta(description="file.py:name of the run's own harness space.")] = ""
+    run_dir: Annotated[
+        str, Meta(description="The folder of the run to show, which may still be running.")
+    ] = ""
+    port: Annotated[
+        int,
+        Meta(
+            ge=0, le=65535, description="The port on which the viewer listens; 0 picks a free one."
+        ),
+    ] = 8600
+    space: Annotated[
+        str, Meta(description="The harness space of a run that has its own, named as file.py:name.")
+    ] = ""
 
 
 def _view(flags: _Flags) -> None:

@@ -27,29 +27,58 @@ _ADAPTABLE = {
 
 class SGLangConfig(msgspec.Struct, frozen=True, kw_only=True):
     sglang_urls: Annotated[
-        str, Meta(description="Running SGLang servers to sample from, comma-separated.")
+        str,
+        Meta(
+            description="The addresses of running SGLang servers to sample from, separated by "
+            "commas."
+        ),
     ] = ""
     sglang_gpus: Annotated[
-        str, Meta(description="GPUs on which to launch SGLang servers, such as 0,1,2,3.")
+        str, Meta(description="The GPUs on which to launch SGLang servers, such as 0,1,2,3.")
     ] = ""
-    sglang_tensor: Annotated[int, Meta(ge=1, description="GPUs for each launched server.")] = 1
+    sglang_tensor: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="The number of GPUs for each launched SGLang server (its tensor "
+            "parallelism).",
+        ),
+    ] = 1
     sglang_python: Annotated[
-        str, Meta(description="The Python of the environment that holds SGLang.")
+        str,
+        Meta(description="The Python interpreter of the environment in which SGLang is installed."),
     ] = "python"
     sglang_arguments: Annotated[
-        str, Meta(description="More arguments for launched servers, quoted as in a shell.")
+        str,
+        Meta(description="More arguments for the launched SGLang servers, quoted as in a shell."),
     ] = ""
     sglang_request_seconds: Annotated[
-        float, Meta(gt=0, description="The longest wait for one reply or one load of weights.")
+        float,
+        Meta(
+            gt=0,
+            description="The seconds to wait for an SGLang server to give one reply or to load "
+            "weights.",
+        ),
     ] = 900.0
     sglang_wait_seconds: Annotated[
-        float, Meta(gt=0, description="The longest wait for a server to start or to come back.")
+        float,
+        Meta(
+            gt=0, description="The seconds to wait for an SGLang server to start or to come back."
+        ),
     ] = 900.0
     sglang_seeds: Annotated[
-        bool, Meta(description="Send a seed with each request; see docs/scaling.md.")
+        bool,
+        Meta(
+            description="Send a seed with each request to SGLang, and launch its servers in "
+            "deterministic mode."
+        ),
     ] = False
     sglang_weights_dir: Annotated[
-        str, Meta(description="Where to publish weights: a folder that the servers can read too.")
+        str,
+        Meta(
+            description="The folder in which to publish new weights, which the SGLang servers "
+            "must be able to read."
+        ),
     ] = ""
 
     def __post_init__(self) -> None:

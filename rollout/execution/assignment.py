@@ -21,19 +21,32 @@ from whiffletree.rollout.tasks.mixing import Mixture
 
 class AssignmentConfig(msgspec.Struct, frozen=True, kw_only=True):
     groups_per_step: Annotated[
-        int, Meta(ge=1, description="Pairs of a task and a harness in each step.")
+        int,
+        Meta(
+            ge=1,
+            description="The number of groups in each step; a group is one task in one harness.",
+        ),
     ] = 16
-    group_size: Annotated[int, Meta(ge=1, description="Episodes of each pair.")] = 8
+    group_size: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="The number of episodes in each group, all of one task in one harness.",
+        ),
+    ] = 8
     harnesses_per_task: Annotated[
-        int, Meta(ge=1, description="K: how many harnesses each task is solved in.")
+        int, Meta(ge=1, description="The number of harnesses, K, in which each task is solved.")
     ] = 2
     partners: Annotated[
         Literal["nearest", "random", "same"],
-        Meta(description="How a task's other harnesses are picked, given its first."),
+        Meta(description="How the other harnesses of a task are picked once its first is drawn."),
     ] = "nearest"
     pairing: Annotated[
         Literal["consecutive", "batch"],
-        Meta(description="Whether a task's K harnesses run in K steps or in one batch."),
+        Meta(
+            description="Whether the harnesses of a task run in consecutive steps or together in "
+            "one batch."
+        ),
     ] = "consecutive"
 
 

@@ -32,7 +32,12 @@ type _Solve = Callable[[Sandbox], Awaitable[str]]
 
 
 class CheckConfig(msgspec.Struct, frozen=True, kw_only=True):
-    limit: Annotated[int, Meta(ge=0, description="Check only the first so many; 0 for all.")] = 0
+    limit: Annotated[
+        int,
+        Meta(
+            ge=0, description="Check only this many tasks from the start of the set; 0 checks all."
+        ),
+    ] = 0
     sample: Annotated[
         int,
         Meta(
@@ -41,7 +46,10 @@ class CheckConfig(msgspec.Struct, frozen=True, kw_only=True):
             f"{_CHECKED_WHOLE} gives a sample of {_SAMPLE}.",
         ),
     ] = 0
-    cheats: Annotated[bool, Meta(description="Try the usual cheats on each task.")] = True
+    cheats: Annotated[
+        bool,
+        Meta(description="Try the usual cheats on each task, and report those that earn a reward."),
+    ] = True
 
 
 class TaskReport(msgspec.Struct, frozen=True):

@@ -45,17 +45,34 @@ BYTES_PER_CLI = 3 * 2**30
 
 
 class RolloutConfig(msgspec.Struct, frozen=True, kw_only=True):
-    sandbox: Annotated[SandboxKind, Meta(description="Where tools and verifiers run.")] = "embedded"
-    concurrency: Annotated[int, Meta(ge=1, description="Episodes that run at once.")] = 128
+    sandbox: Annotated[
+        SandboxKind, Meta(description="The kind of sandbox in which tools and verifiers run.")
+    ] = "embedded"
+    concurrency: Annotated[
+        int, Meta(ge=1, description="The number of episodes that run at once.")
+    ] = 128
     cli_concurrency: Annotated[
-        int, Meta(ge=0, description="Of those, how many of outside CLIs; 0 for one per 3 GiB.")
+        int,
+        Meta(
+            ge=0,
+            description="The number of episodes in outside CLIs that run at once; 0 allows one "
+            "for each 3 GiB of memory.",
+        ),
     ] = 0
     cli_prompts: Annotated[
         Literal["auto", "full", "small"],
-        Meta(description=f"Of outside CLIs; auto is small in a context under {_ROOM_FOR_FULL}."),
+        Meta(
+            description="Whether outside CLIs use their full prompts or small ones; auto picks "
+            f"small if --max_context is under {_ROOM_FOR_FULL}."
+        ),
     ] = "auto"
     cli_max_context: Annotated[
-        int, Meta(ge=0, description="--max_context is raised to this in a run with an outside CLI.")
+        int,
+        Meta(
+            ge=0,
+            description="In a run with an outside CLI, --max_context is raised to this many "
+            "tokens.",
+        ),
     ] = 0
     sampling: SamplingConfig = SamplingConfig()
     limits: Limits = Limits()

@@ -25,13 +25,28 @@ _REDRAWS_IN_A_STEP, _REDRAWS_OF_A_GROUP = 64, 4
 
 class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_staleness: Annotated[
-        int, Meta(ge=0, description="Steps by which a token's weights may lag; 0 is synchronous.")
+        int,
+        Meta(
+            ge=0,
+            description="The steps by which the weights that sampled a token may lag the "
+            "trainer's; 0 trains synchronously.",
+        ),
     ] = 0
     max_replacements: Annotated[
-        int, Meta(ge=0, description="Times that a group with equal rewards gives way to a new one.")
+        int,
+        Meta(
+            ge=0,
+            description="The number of times that a group whose rewards are all equal is replaced "
+            "by a new one.",
+        ),
     ] = 0
     max_failed_share: Annotated[
-        float, Meta(ge=0, le=1, description="More failed episodes in a step stop the run.")
+        float,
+        Meta(
+            ge=0,
+            le=1,
+            description="The run stops if more than this share of a step's episodes fail.",
+        ),
     ] = 0.5
 
 

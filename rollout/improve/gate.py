@@ -26,20 +26,48 @@ type Pair = tuple[Episode, Episode]
 class GateConfig(msgspec.Struct, frozen=True, kw_only=True):
     target: Annotated[
         Literal["reward", "tokens", "tool_calls"],
-        Meta(description="More reward, or less of a cost at equal reward."),
+        Meta(description="What a candidate must improve: the reward, or a cost at equal reward."),
     ] = "reward"
     margin: Annotated[
-        float, Meta(gt=0, lt=1, description="For a cost: the loss in reward that counts as equal.")
+        float,
+        Meta(
+            gt=0,
+            lt=1,
+            description="The loss of reward that still counts as equal when --target is a cost.",
+        ),
     ] = 0.1
     gate_tasks: Annotated[
-        int, Meta(ge=1, le=5000, description="Unseen held-out tasks that each trial uses up.")
+        int,
+        Meta(
+            ge=1,
+            le=5000,
+            description="The number of unseen held-out tasks that each trial of a candidate uses "
+            "up.",
+        ),
     ] = 96
-    gate_repeats: Annotated[int, Meta(ge=1, description="Seeds for each of those tasks.")] = 1
+    gate_repeats: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="The number of episodes of each task in a trial, for each of the two "
+            "harnesses.",
+        ),
+    ] = 1
     regression_repeats: Annotated[
-        int, Meta(ge=1, description="Seeds for each regression case.")
+        int,
+        Meta(
+            ge=1,
+            description="The number of episodes of each regression case, for each of the two "
+            "harnesses.",
+        ),
     ] = 4
     regression_tolerance: Annotated[
-        float, Meta(ge=0, description="The most mean reward that one such case may lose.")
+        float,
+        Meta(
+            ge=0,
+            description="The most mean reward that a candidate may lose on any one regression "
+            "case.",
+        ),
     ] = 0.25
 
     def flags_unlike(self, other: "GateConfig") -> str:

@@ -33,16 +33,27 @@ class JudgeConfig(msgspec.Struct, frozen=True, kw_only=True):
     judge_url: Annotated[
         str,
         Meta(
-            description="An OpenAI-compatible API that grades rubrics, as http://HOST:PORT/v1. "
-            f"Its key is read from {KEY_VARIABLE}."
+            description="The address of the judge, an OpenAI-compatible API that grades rubrics, "
+            f"as http://HOST:PORT/v1. Its key is read from {KEY_VARIABLE}."
         ),
     ] = ""
-    judge_model: Annotated[str, Meta(description="The model to ask there.")] = ""
-    judge_temperature: Annotated[float, Meta(ge=0, description="The judge's temperature.")] = 0.0
-    judge_concurrency: Annotated[int, Meta(ge=1, description="Requests to it at once.")] = 8
-    judge_seconds: Annotated[float, Meta(gt=0, description="Time for one request.")] = 180.0
+    judge_model: Annotated[
+        str, Meta(description="The name of the judge's model at --judge_url.")
+    ] = ""
+    judge_temperature: Annotated[
+        float, Meta(ge=0, description="The temperature at which the judge samples.")
+    ] = 0.0
+    judge_concurrency: Annotated[
+        int, Meta(ge=1, description="The number of requests sent to the judge at once.")
+    ] = 8
+    judge_seconds: Annotated[
+        float, Meta(gt=0, description="The seconds to wait for one reply from the judge.")
+    ] = 180.0
     judge_characters: Annotated[
-        int, Meta(ge=1000, description="The most of an agent's work that it is shown.")
+        int,
+        Meta(
+            ge=1000, description="The most characters of an agent's work that the judge is shown."
+        ),
     ] = 60_000
 
 
