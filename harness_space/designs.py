@@ -35,7 +35,7 @@ def unbalanced_pairs(ids: Sequence[str], shape: Sequence[int]) -> list[tuple[int
 
 
 def training_design(shape: Sequence[int]) -> list[str]:
-    """The paper's 18, or for another space the smallest balanced design that a search finds."""
+    """The paper's 18 harnesses or, in another space, the smallest balanced design found."""
     if tuple(shape) == PAPER_SHAPE:
         return list(PAPER_TRAIN)
     rng = np.random.default_rng(0)
@@ -50,7 +50,7 @@ def training_design(shape: Sequence[int]) -> list[str]:
 
 
 def held_out_design(shape: Sequence[int]) -> list[str]:
-    """The paper's 18, or the training design with its levels relabelled to miss it."""
+    """The paper's 18 harnesses, or the training design relabelled so that none is shared."""
     if tuple(shape) == PAPER_SHAPE:
         return list(PAPER_HELD_OUT)
     rows = np.array([list(map(int, each)) for each in training_design(shape)])

@@ -22,5 +22,8 @@ class Harness(Protocol):
 @runtime_checkable
 class Demonstrating(Harness, Protocol):
     def demonstration(self, actions: Sequence[Action], answer: str) -> list[Message]:
-        """The replies, in the order that `run` asks, of a model that acts and then answers so."""
+        """The replies with which a model would take `actions` and then give `answer`.
+
+        They come in the order in which `run` asks for them.
+        """
         ...

@@ -16,7 +16,7 @@ class Offer(msgspec.Struct, frozen=True):
     action: type[Action] | None = None
     """What a call's arguments become. A distractor has none, and never works."""
     script: str = ""
-    """In place of an action: a command, to which the call's `arguments` are added as words."""
+    """A command to run instead of an action, with the call's `arguments` added as words."""
 
 
 @dataclasses.dataclass
@@ -27,14 +27,14 @@ class Conversation:
     sandbox: Sandbox
     ask: Ask
     turns: list[list[Message]] = dataclasses.field(default_factory=list)
-    """Those still shown: each a reply, then what the harness answered."""
+    """The turns still shown to the model: each is a reply and the harness's answers to it."""
     recap: str = ""
     """Shown after the task, in place of the turns that were dropped."""
     summary: str = ""
     sent_back: bool = False
-    """A part's `review` has refused a final reply, which happens only once."""
+    """Whether a part's `review` has refused a final reply, which may happen only once."""
     steps: int = 0
-    """Replies so far whose tool calls were carried out."""
+    """The number of replies whose tool calls were carried out."""
     said: list[tuple[int, str]] = dataclasses.field(default_factory=list)
     """The text of every reply, with the number of steps taken before it."""
 
@@ -56,7 +56,7 @@ class Part:
         return None
 
     async def review(self, conversation: Conversation) -> str | None:
-        """Why the work is not done, when the model first says that it is."""
+        """Called when the model first says that it is done. Returns an objection, or None."""
         return None
 
     def observe(
@@ -77,7 +77,7 @@ class Part:
         return ""
 
     def model_asides(self, actions: Sequence[Action], done: int) -> list[Message]:
-        """In a demonstration: its replies to whatever `after_turn` asks at that point."""
+        """In a demonstration: the model's replies to whatever `after_turn` asks at that point."""
         return []
 
 

@@ -29,7 +29,7 @@ def load_space(spec: str) -> Space:
 
 
 def select_harnesses(spec: str, space: Space = STANDARD, seed: int = 0) -> list[Harness]:
-    """Comma-separated sets, ids, CLIs, units, `random:N` and `file.py:name`, each once."""
+    """Reads a comma-separated list of sets, ids, CLIs, units, `random:N` and `file.py:name`."""
     names = filter(None, map(str.strip, spec.split(",")))
     chosen: dict[str, Harness] = {}
     for harness in (each for name in names for each in _select(name, space, seed)):
@@ -40,7 +40,7 @@ def select_harnesses(spec: str, space: Space = STANDARD, seed: int = 0) -> list[
 
 
 def harness_of(material: Material, identifier: str, space: Space = STANDARD) -> Harness:
-    """The material on its own base."""
+    """Applies the material to the base harness that it names."""
     [base] = _select(material.base, space, 0)
     return apply_material(base, material, identifier)
 

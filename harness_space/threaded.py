@@ -16,12 +16,12 @@ from whiffletree.harness_space.sandbox import Sandbox
 from whiffletree.proxy.endpoint import Endpoint
 
 _GRACE_SECONDS = 5.0
-"""For a cancelled harness to clean up. A thread cannot be killed, so it is then left behind."""
+"""How long a cancelled harness may clean up. Its thread cannot be killed, and is then left."""
 
 
 async def run_harness(harness: Harness, prompt: str, sandbox: Sandbox, endpoint: Endpoint) -> str:
     """Once this has ended, even by cancellation, the harness cannot reach the sandbox."""
-    if type(harness) in (Agent, Cli, PlainHarness):  # ours never block
+    if type(harness) in (Agent, Cli, PlainHarness):  # Built-in harnesses never block.
         return await harness.run(prompt, sandbox, endpoint)
     lent = _LentSandbox(sandbox)
     thread = _HarnessThread(lambda: harness.run(prompt, cast(Sandbox, lent), endpoint))
@@ -96,7 +96,7 @@ class _LentSandbox:
     async def take_back(self) -> None:
         self._is_lent = False
         for task in self._working:
-            if not task.cancelling():  # else it is cleaning up
+            if not task.cancelling():  # A task that was cancelled already is cleaning up.
                 task.cancel()
         await asyncio.gather(*self._working, return_exceptions=True)
 

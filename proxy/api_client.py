@@ -125,7 +125,7 @@ class ApiClient:
     async def complete(
         self, request: ChatRequest, max_tokens: int, temperature: float, seed: int
     ) -> Completion:
-        """Raises `TooLong`, `TimedOut`, or `InfrastructureError` if the policy is blameless."""
+        """Raises `TooLong`, `TimedOut`, `Rejected` or, for other faults, `InfrastructureError`."""
         chat = openai_chat.request_to_json(request)
         body = {
             "model": self._model,
@@ -140,10 +140,10 @@ class ApiClient:
             answer = msgspec.convert(parse_json(mended(data), MAX_NESTING), _Answer)
             choice, usage = answer.choices[0], answer.usage or _Usage()
             message = openai_chat.message_from_json(choice.message | {"role": "assistant"})
-        except Exception as error:  # the dialect has a refusal of its own
+        except Exception as error:  # This includes the dialect's `Refusal`.
             cause = f"not a chat completion ({describe(error)}): {data.decode(errors='replace')}"
             raise InfrastructureError(self._worded(cause)) from None
-        if choice.finish_reason in ("error", "abort"):  # some report a fault under status 200
+        if choice.finish_reason in ("error", "abort"):  # Some servers fail with status 200.
             raise InfrastructureError(self._worded(f"the reply ended in {choice.finish_reason}"))
         counts = usage.prompt_tokens, usage.completion_tokens
         return Completion(_with_broken_calls(message), choice.finish_reason == "length", *counts)
@@ -190,7 +190,7 @@ class ApiClient:
 
 
 def _key(variable: str) -> str:
-    """The messages leave the flag's value out, as it may be the key itself."""
+    """Its errors never quote the flag, since a user may have given the key itself by mistake."""
     key = os.environ.get(variable, "").strip()
     if variable and not key:
         raise InputError("--endpoint_key_variable: no variable of that name is set; give its name")

@@ -33,15 +33,15 @@ class Call(msgspec.Struct, frozen=True):
     follows: int | None = None
     """The earlier call whose conversation, reply included, this one carries on."""
     messages: tuple[Message, ...] = ()
-    """What the request added to that conversation, and last the reply."""
+    """The messages that the request added to that conversation, followed by the reply."""
     tools: tuple[Tool, ...] = ()
-    """Empty where they are those of the call that it follows."""
+    """The tools on offer; empty if this call follows another, whose tools it shares."""
     routes: bytes = b""
-    """As in `Sample`; the tokens before these have their routes in the call that it follows."""
+    """Expert choices, as in `Sample`. Earlier tokens have theirs in the call that it follows."""
 
     @property
     def relayed(self) -> bool:
-        """An outside endpoint replied, so the ids and the log-probs are all 0."""
+        """Whether an outside endpoint replied, in which case the ids and log-probs are all 0."""
         return any(span.version == RELAYED for span in self.versions)
 
 
@@ -54,13 +54,14 @@ def conversation(calls: Sequence[Call], index: int) -> tuple[list[Message], tupl
 
 
 def transcript(calls: Sequence[Call], start: int = 0) -> list[Message]:
-    """What the main agent was told and said from this call on, whatever its history became."""
+    """The main agent's messages from call `start` on, even those later dropped or rewritten."""
     messages: list[Message] = []
     answered: set[str] = set()
     for call in calls[start:]:
         if call.role == "main":
             *sent, reply = call.messages
-            if messages and (call.fork or call.follows is None):  # what is new follows the echoes
+            # After a fork, only the messages that follow the last echoed reply are new.
+            if messages and (call.fork or call.follows is None):
                 echoes = [at for at, each in enumerate(sent) if each.role == "assistant"]
                 sent = sent[echoes[-1] + 1 if echoes else -1 :]
             messages += [each for each in sent if each.tool_call_id not in answered] + [reply]

@@ -7,7 +7,7 @@ import msgspec
 type Purpose = Literal["main", "title", "summary", "subagent"]
 """Why a harness made a call."""
 type Role = Literal["main", "title", "summary", "subagent", "undelivered", "resent"]
-"""A call's purpose, unless its client had left or went on to ask the same again."""
+"""A call's purpose, or a mark that its client left first or sent the same request again."""
 
 ROLE_HEADER = "X-Whiffletree-Role"
 
@@ -51,7 +51,7 @@ class Reply(msgspec.Struct, frozen=True):
     sampled_tokens: int
     stop_string: str | None = None
     call: int = 0
-    """Its place among the episode's calls."""
+    """The index of this reply's call in the episode."""
 
 
 class Refusal(Exception):

@@ -13,7 +13,7 @@ type Ask = Callable[[ChatRequest], Awaitable[Message]]
 
 @contextlib.asynccontextmanager
 async def connect(endpoint: Endpoint) -> AsyncIterator[Ask]:
-    """The function raises `Refusal` once a budget is spent."""
+    """Gives a function that sends a request, and raises `Refusal` once a budget is spent."""
     import aiohttp
 
     key = {"Authorization": f"Bearer {endpoint.api_key}"}

@@ -36,7 +36,7 @@ class OpenEpisodes:
         self._timers: dict[str, asyncio.Task[None]] = {}
         self._puts: dict[str, Callable[[FinishRequest | None], Awaitable[None]]] = {}
         self._finishes: dict[str, FinishRequest] = {}
-        """Those whose storing failed. They are tried again in the end."""
+        """Finishes that could not be stored. They are tried again when their episodes end."""
         self._storing: set[asyncio.Task[OSError | None]] = set()
 
     def add(
@@ -63,7 +63,7 @@ class OpenEpisodes:
             try:
                 await put(finish or earlier)
             except OSError as error:
-                if finish:  # so that the client can try again
+                if finish:  # Reopen the episode, so that the client can try again.
                     self.add(identifier, recorder, put)
                     self._finishes[identifier] = finish
                 else:
@@ -76,7 +76,7 @@ class OpenEpisodes:
         return task
 
     async def close(self) -> None:
-        """Stores them all, and gives the finishes that are on their way the time to arrive."""
+        """Stores every open episode, after waiting for the finishes that are on their way."""
         self.is_closing, quiet_at = True, 0
         while self._storing or len(self.recorders) not in (0, quiet_at):
             if self._storing:

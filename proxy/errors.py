@@ -1,4 +1,4 @@
-"""The ways of ending that every folder tells apart, and help in wording them."""
+"""The errors that every folder tells apart, and helpers for wording them."""
 
 import difflib
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ class InfrastructureError(RuntimeError):
 
 
 class Stopped(BaseException):
-    """SIGTERM has asked the run to end, and it has come to a place where it can."""
+    """Raised after SIGTERM, once the run reaches a point at which it can stop safely."""
 
 
 def find_close(name: str, choices: Iterable[str]) -> str | None:

@@ -8,14 +8,14 @@ import msgspec
 
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_NESTING = 64
-"""Of JSON in a request: templates and encoders recurse into it."""
+"""The depth of JSON in a request is limited, since templates and encoders recurse into it."""
 MAX_VALUE_NESTING = 48
-"""Of JSON in a tool call, which has to fit inside the request that echoes it."""
+"""The depth of JSON in a tool call, which has to fit inside the request that echoes it."""
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512
 MAX_STOP_STRINGS = 16
 MAX_IN_FLIGHT = 32
-"""Requests of one episode, those whose client has left included."""
+"""The most requests of one episode at once, counting those whose client has left."""
 
 
 _HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -49,7 +49,8 @@ def parse_json(text: str | bytes, levels: int = MAX_VALUE_NESTING) -> Any:
 def _deeper_than(levels: int, value: object) -> bool:
     level = [value]
     for _ in range(levels):
-        level = gc.get_referents(*level)  # of parsed JSON, what its lists and dicts hold
+        # For parsed JSON, these are the items of its lists and dicts.
+        level = gc.get_referents(*level)
         if not level:
             return False
     return True

@@ -28,13 +28,13 @@ from whiffletree.proxy.sampler import Sample, Sampler, SampleRequest, Span, deri
 from whiffletree.proxy.splicing import Prompt, Splicer
 
 type Drawn = tuple[Prompt, Sample, Message, StopReason, str | None]
-"""A reply with what it was drawn from, and last the stop string that ended it."""
+"""A prompt, its sample, the parsed reply, why it stopped, and the stop string if any."""
 
 _REPLY_TOKENS = 1024
 _SLOW_BYTES = 2**19
 """Tokenising more than this would hold up the other episodes."""
 _GRACE_SECONDS = 5.0
-"""Left to an agent once the model is lost to it. Some would try again for minutes."""
+"""The time left to an agent that can no longer call the model, lest it retry for minutes."""
 
 
 class SamplingConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,7 +82,7 @@ class SamplingConfig(msgspec.Struct, frozen=True, kw_only=True):
     ] = 1800.0
 
     def suited(self, reasons: bool) -> "SamplingConfig":
-        """With a limit on replies, if none was given."""
+        """Fills in the default `max_reply_tokens`, which depends on whether the model reasons."""
         usual = max(_REPLY_TOKENS, self.max_context // 2 if reasons else 0)
         return replace(self, max_reply_tokens=self.max_reply_tokens or usual)
 
@@ -100,7 +100,7 @@ class Recorder:
         self.failure: str | None = None
         """Set if the sampler broke, whatever the harness made of the error."""
         self.spent: str | None = None
-        """The budget that the agent ran into, unless it found a way on."""
+        """The budget that the agent ran out of. It is cleared if the agent shortens its context."""
         self.clock = Clock(sampling.episode_seconds)
         self._renderer, self._sampler, self._sampling, self._seed = (
             renderer,
@@ -118,7 +118,7 @@ class Recorder:
 
     def mark_undelivered(self, reply: Reply) -> None:
         if (displaced := self._displaced.pop(reply.call, None)) is not None:
-            # It was overtaken by its own resend, which is the one that the client has.
+            # The client has the other copy of this request, so that one gets its role back.
             self._set_role(*displaced)
         self._set_role(reply.call, "undelivered")
 
@@ -146,13 +146,14 @@ class Recorder:
             routes=sample.routes,
         )
         self.calls.append(call)
-        if base:  # its reply was used after all
+        if base:  # The earlier reply was used after all, so its role is restored.
             self._set_role(base.index, base.call.role)
         earlier = self._splicer.record(prompt, index, call)
         if earlier is not None and self.calls[earlier].role == call.role:
             self._set_role(earlier, "resent")
             self._displaced[index] = earlier, call.role
-        if not request.parallel_calls:  # calls that could not be cut apart; their echo forks
+        # If the ids of several calls could not be cut apart, the client gets only the first.
+        if not request.parallel_calls:
             message = replace(message, tool_calls=message.tool_calls[:1])
         return Reply(message, reason == "length", len(prompt.ids), len(sample.ids), stop, index)
 
@@ -235,7 +236,7 @@ class Recorder:
         raise Refusal(f"the episode has used its {what}", "budget_spent")
 
     def _until(self, prompt: Prompt, sample: Sample, is_whole: Callable[[str], bool]) -> Sample:
-        """Tokens past the one that makes the text whole were never part of the reply."""
+        """Cuts the sample after the first token at which `is_whole` accepts its text."""
 
         def stopped(count: int) -> bool:
             return is_whole(self._renderer.reply_text(prompt.ids, sample.ids[:count]))

@@ -29,7 +29,8 @@ class EstimatingRenderer(Renderer):
     """Stands in for a tokenizer, to size a request before the endpoint has counted it."""
 
     def __init__(self) -> None:
-        self.stop_ids, self.reasons = frozenset(), True  # it may, and room costs us nothing
+        # The model may reason, and a longer limit on its replies costs nothing here.
+        self.stop_ids, self.reasons = frozenset(), True
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool | None = None
@@ -80,13 +81,13 @@ class _EndpointSampler:
             _warn("The endpoint's context is smaller than --max_context, and has ended a call")
             raise ContextOverflow(max(len(request.prompt_ids), limit + 1), limit) from None
         except TimedOut as error:
-            # Left out, a model that goes on too long would fare better than one that is wrong.
+            # Were the episode dropped, rambling would score better than a wrong answer.
             _warn(f"{error}; such a reply counts as empty and cut short. See --endpoint_seconds")
             answer = Completion(Message("assistant"), True, None, most)
         except Rejected as error:
             if not any(each.role == "assistant" for each in self._chat.messages):
                 raise
-            # The model's own words may be the cause, and must not spare it a grade.
+            # An earlier reply may have caused this, so the episode must still be graded.
             log.warning("%s; the episode is graded as it stands", error)
             raise Refusal(str(error)) from None
         if answer.prompt_tokens and answer.prompt_tokens >= limit:  # the estimate was too low

@@ -11,7 +11,7 @@ from whiffletree.proxy.errors import InfrastructureError
 SCRIPTED = -1
 """The policy version of tokens that no policy sampled."""
 RELAYED = -2
-"""That of tokens from an outside endpoint, of which only the number is known."""
+"""The policy version of tokens from an outside endpoint, whose ids are unknown."""
 
 
 class SampleRequest(msgspec.Struct, frozen=True):

@@ -55,7 +55,7 @@ class _Pending:
             self._reply = await self._recorder.complete(request, headers)
         except Refusal as refusal:
             return refusal
-        # In the step that recorded it, so that nobody can read it as delivered.
+        # Marked before any other task can run, so that nobody reads it as delivered.
         if self._abandoned:
             self._recorder.mark_undelivered(self._reply)
         return self._reply

@@ -16,7 +16,7 @@ class _Turn(msgspec.Struct):
     index: int
     call: Call
     reasoning: tuple[str, ...]
-    """Of each message that the call's ids stand for, the reply included."""
+    """The reasoning of each message that the call's ids cover, including the reply."""
     continued: bool = False
 
 
@@ -27,7 +27,7 @@ class Prompt(msgspec.Struct, frozen=True):
     history: bytes
     """A fingerprint of the request's messages."""
     tools: bytes
-    """And of its tools."""
+    """A fingerprint of the request's tools."""
     base: _Turn | None
 
     @property
@@ -61,7 +61,8 @@ class Splicer:
         if base:
             last, added = base.call.sampled_ids[-1], request.messages[known:]
             tail = self._renderer.continuation(last, added, request.thinking)
-            ids = base.call.prompt_ids + (base.call.sampled_ids + tail)  # one long copy
+            # The brackets copy the long list once.
+            ids = base.call.prompt_ids + (base.call.sampled_ids + tail)
         else:
             ids = self._renderer.prompt(request.messages, request.tools, request.thinking)
         carries_on = base is not None and not base.continued
@@ -70,7 +71,7 @@ class Splicer:
         return Prompt(ids, fork, request, histories[-1], tools, base)
 
     def record(self, prompt: Prompt, index: int, call: Call) -> int | None:
-        """Returns the call that this one repeats, if the client made no use of that one's reply."""
+        """Indexes the call. If it repeats one whose reply went unused, returns that one's index."""
         request, tools = prompt.request, prompt.tools
         if prompt.base and prompt.base.call.role == request.role:
             prompt.base.continued = True

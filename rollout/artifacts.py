@@ -12,12 +12,12 @@ from whiffletree.harness_space.sandbox import Sandbox
 log = logging.getLogger(__name__)
 
 _HELD_PER_KEPT = 16
-"""Which files are kept is known only at the end. Until then, this bounds the host's memory."""
+"""Files are chosen only at the end, so up to this many times the kept bytes are held."""
 
 
 class Artifact(msgspec.Struct, frozen=True):
     path: str
-    """Within the workspace. The agent chose it, so it is never fit to open on the host."""
+    """Relative to the workspace. The agent chose it, so never open it on the host."""
     size: int
     data: bytes | None
     """None if the file was deleted or had no room within `keep_file_bytes`."""
@@ -49,7 +49,7 @@ class ListedFile(msgspec.Struct, frozen=True):
     kind: Literal["file", "link"]
     size: int
     data: bytes | None
-    """None for a second name of a file in an archive."""
+    """It is None for a hard link to a file that was listed earlier."""
 
 
 type Visit = Callable[[ListedFile], None]
@@ -86,7 +86,7 @@ class Changes:
 
         def note(file: ListedFile) -> None:
             earlier = unseen.pop(file.path, None)
-            # Of a workspace that was listed only in part, nothing is known to be new.
+            # If the first listing was incomplete, a file that it lacks may not be new.
             if earlier != hash(file) and (earlier is not None or self._before_is_whole):
                 fits = most < 0 or (file.size <= most and self._held < _HELD_PER_KEPT * most)
                 self._held += file.size * fits
@@ -106,7 +106,7 @@ class Changes:
             return False
 
     def kept(self) -> tuple[tuple[Artifact, ...], int]:
-        """And how many are left out. The shallowest come first, ahead of any `node_modules`."""
+        """The files kept, and how many are left out. Shallow paths win over any `node_modules`."""
         files = sorted(self._changed.values(), key=lambda each: (each.path.count("/"), each.path))
         most, room = self._config.keep_files, self._config.keep_file_bytes
         kept = files if most < 0 else files[:most]

@@ -36,7 +36,8 @@ def as_text(value: Any) -> str:
 def unpacked(value: Any) -> Any:
     """A list or a record that was saved as text, as JSON or as Python prints it."""
     if isinstance(value, str) and value[:1] in ("[", "{"):
-        with_commas = re.sub(r"""(?<=[^\s,:\[])(['"])\s+(['"])""", r"\1, \2", value)  # NumPy's
+        # NumPy prints a list of strings without commas.
+        with_commas = re.sub(r"""(?<=[^\s,:\[])(['"])\s+(['"])""", r"\1, \2", value)
         for parse, text in ((json.loads, value), (ast.literal_eval, with_commas)):
             try:
                 return parse(text)
@@ -46,7 +47,7 @@ def unpacked(value: Any) -> Any:
 
 
 def read_chat(value: list[Any]) -> list[Message]:
-    """Up to the user's last message: a reply after it would give the answer away."""
+    """Reads up to the user's last message, since a reply after it would give the answer away."""
     chat = []
     for each in value:
         if not isinstance(each, dict):
@@ -84,7 +85,7 @@ def read_context(value: Any) -> str:
 
 
 def label_choices(choices: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Their labels, and their texts."""
+    """Gives the labels of the choices, and their texts."""
     labels: Any = string.ascii_uppercase
     if isinstance(choices, dict):
         labels, choices = (

@@ -18,19 +18,19 @@ class Episode(msgspec.Struct, frozen=True):
     failure: str | None = None
     """Set in place of a reward when the infrastructure broke. A failure is not a zero."""
     ending: str = "finished"
-    """Or the budget that ran out, or `harness_crashed`."""
+    """`finished`, the name of the budget that ran out, or `harness_crashed`."""
     detail: str = ""
     """What the verifier said."""
     files: tuple[Artifact, ...] = ()
     """What the agent made, changed or deleted in its workspace."""
     files_left_out: int = 0
-    """How many more there were than `keep_files`."""
+    """How many changed files were not kept, because of `keep_files`."""
     verifier_error: bool = False
     """The verifier broke, and `detail` says how."""
     source: str = ""
     """The task's source, in a run that mixes several."""
     task_digest: str = ""
-    """Of the task's content; empty in episodes that were stored without one."""
+    """A digest of the task's content; empty in episodes that were stored without one."""
 
     def __post_init__(self) -> None:
         if (self.reward is None) == (self.failure is None):
@@ -56,7 +56,7 @@ def are_tied(rewards: Collection[float]) -> bool:
 
 
 def with_broken_ranked_last(episodes: Sequence[Episode]) -> list[Episode]:
-    """Lowers the reward of each whose verifier broke to the least of its task and harness."""
+    """Gives each episode whose verifier broke the lowest reward of its task and harness."""
     least: dict[tuple[str, str], float] = {}
     for each in episodes:
         if each.reward is not None:

@@ -23,7 +23,7 @@ COMMITTED = "commit_success.txt"
 EXPORT_STAMP = "whiffletree.json"
 """Holds an export's format version and its step."""
 
-# A bucket cannot rename. But no reader takes a folder that lacks its file of these, so they are
+# A bucket cannot rename a folder. Readers ignore a folder that lacks its mark, so these files are
 # written last and removed first.
 MODEL_MARKS = ("config.json", "adapter_config.json")
 _MARKS = (COMMITTED, "zarr.json", *MODEL_MARKS)
@@ -85,7 +85,7 @@ def is_storage_failure(error: Exception) -> bool:
 
 
 def names_in(folder: Place) -> list[str]:
-    """Sorted; none if there is no such folder."""
+    """The sorted names in a folder, or none if there is no such folder."""
     with reporting(folder, "list"):
         try:
             return sorted(each.name for each in folder.iterdir())
@@ -94,7 +94,7 @@ def names_in(folder: Place) -> list[str]:
 
 
 def is_vacant(folder: Place) -> bool:
-    """Absent, or empty but for what a mount point or a new repository has."""
+    """Whether the folder is absent, or holds only hidden files and `lost+found`."""
     names = names_in(folder)
     return not folder.is_file() and all(n.startswith(".") or n == "lost+found" for n in names)
 
@@ -132,7 +132,7 @@ def remove_folder(folder: Place) -> None:
         if isinstance(folder, Path):
             shutil.rmtree(folder)
         else:
-            with contextlib.suppress(FileNotFoundError):  # its mark was all that it had
+            with contextlib.suppress(FileNotFoundError):  # The folder held nothing but its mark.
                 folder.fs.rm(folder.path, recursive=True)
 
 
@@ -230,7 +230,7 @@ def _flush(path: Path) -> None:
 
 
 def staging(place: UPath) -> Path:
-    """Where this machine prepares a bucket's folder. It is fixed, so kills pile nothing up."""
+    """Where a bucket's folder is prepared. The path is fixed, so killed runs do not pile up."""
     return _staging_folder() / hashlib.sha256(str(place).encode()).hexdigest()[:20]
 
 

@@ -76,7 +76,7 @@ def over_branched(episode: Episode, filters: Filters) -> bool:
 
 
 def dead_leaves(calls: Sequence[Call]) -> set[int]:
-    """The main calls off the longest branch of their segment; of equals, the latest is kept."""
+    """The main calls off the longest branch between history rewrites. Ties go to the latest."""
     segments: list[dict[int, int]] = []  # each call's depth
     for at, call in enumerate(calls):
         if call.role in ("main", "resent", "undelivered"):

@@ -36,15 +36,15 @@ class FlatSequence(msgspec.Struct, frozen=True, eq=False):
     ids: Ints
     loss_mask: NDArray[np.bool_]
     logprobs: Floats
-    """The sampler's; 0 where the mask is false."""
+    """The sampler's log-probs, and 0 where the mask is false."""
     versions: Ints
-    """-1 where the mask is false."""
+    """The policy version that sampled each token, and -1 where the mask is false."""
     reward: float
     task: str
     harness: str
     shard: str
     episode: int
-    """Its place in the shard. An episode's sequences share its reward."""
+    """The episode's index in the shard. All its sequences share its reward."""
 
 
 def read_trees(

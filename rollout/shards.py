@@ -34,7 +34,7 @@ from whiffletree.rollout.tree import Rows, TokenTree, build_tree, calls_of, rout
 FORMAT_VERSION = 2
 _NODE_ARRAYS = ("token", "parent", "subtree_end")
 _CHUNK_BYTES = 2**23
-_TOKEN_CHUNK_BYTES = 2**18  # about a pack, since a host of a pod reads only its own
+_TOKEN_CHUNK_BYTES = 2**18  # A chunk is about one pack, since each host reads only its own packs.
 _CRC32C_BYTES = 4
 
 
@@ -46,7 +46,7 @@ class Shard(msgspec.Struct, frozen=True):
 
 
 class _Texts(msgspec.Struct):
-    """Each distinct message and tool once, and for each call the numbers of its own."""
+    """Holds each distinct message and tool once. A call refers to its own by index."""
 
     messages: list[Message]
     call_messages: list[list[int]]
@@ -110,7 +110,7 @@ def _tabled[T](lists: Sequence[Sequence[T]]) -> tuple[list[T], list[list[int]]]:
 
 
 def _outline(call: Call) -> Call:
-    """Without what the tree and the texts hold."""
+    """The call without the fields that the tree and the texts hold."""
     return msgspec.structs.replace(
         call, prompt_ids=[], sampled_ids=[], logprobs=[], routes=b"", messages=(), tools=()
     )
@@ -134,7 +134,7 @@ def _attributes(path: Place) -> dict[str, Any] | None:
 
 
 def is_complete(path: Place) -> bool:
-    """A damaged shard counts, so that reading it says so and it is not passed over."""
+    """A damaged shard counts as complete, so that it is reported when read and not skipped."""
     try:
         return bool((_attributes(path) or {}).get("complete"))
     except InputError:
@@ -142,7 +142,7 @@ def is_complete(path: Place) -> bool:
 
 
 def episodes_json(path: Place) -> bytes:
-    """Nearly always one chunk, which is quicker to read without Zarr; its checksum tells."""
+    """Reads the first chunk without Zarr, which is quicker. The checksum shows if it is all."""
     attributes = _attributes(path) or {}
     if attributes.get("format_version") == FORMAT_VERSION and attributes.get("complete"):
         with contextlib.suppress(RuntimeError, ValueError, KeyError):
@@ -159,7 +159,7 @@ def _arrays(path: Place, wanted: Callable[[str], bool]) -> dict[str, NDArray[Any
     attributes = _attributes(path)
     if attributes is None:
         raise InputError(f"{path}: there is no shard here")
-    if attributes.get("format_version") == 1:  # which has neither checksums nor `texts`
+    if attributes.get("format_version") == 1:  # Format 1 has neither checksums nor `texts`.
         attributes["checksums"] = {name: None for name in names_in(path) if "." not in name}
     else:
         check_version(path, attributes.get("format_version"), FORMAT_VERSION)
@@ -176,7 +176,7 @@ def _arrays(path: Place, wanted: Callable[[str], bool]) -> dict[str, NDArray[Any
                 # Zarr reads a missing chunk as zeros, which no chunk's own checksum can notice.
                 if checksum not in (None, zlib.crc32(arrays[name].data)):
                     raise ValueError("its checksum differs")
-        except Exception as error:  # each codec has errors of its own
+        except Exception as error:  # Each decompressor raises errors of its own.
             if is_storage_failure(error) and not isinstance(error, FileNotFoundError):
                 raise
             raise InputError(f"{path}: the shard is damaged: {name}: {describe(error)}") from error

@@ -16,7 +16,7 @@ class Verdict(msgspec.Struct, frozen=True):
     reward: float
     detail: str = ""
     broken: bool = False
-    """The verifier gave no score, so this one stands in for it."""
+    """Whether the verifier broke, so that `reward` only stands in for a score."""
 
 
 type Verifier = Callable[[Sandbox, str], Awaitable[Verdict]]
@@ -36,7 +36,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True):
     solve: Callable[[Sandbox], Awaitable[str]] | None = None
     """Applies the reference solution, and returns its last message."""
     may_go_on: Callable[[Sandbox], Awaitable[bool]] | None = None
-    """Asked after grading; if not, the later steps are skipped."""
+    """It is called after grading. If it gives False, the later steps are skipped."""
 
 
 class Task(msgspec.Struct, frozen=True):
@@ -49,13 +49,13 @@ class Task(msgspec.Struct, frozen=True):
     """A solution, used to check the task and to warm-start a model."""
     workspace: str = "/workspace"
     lowest_reward: float = 0.0
-    """What a verifier that breaks gives, unless another episode of its group has less."""
+    """The reward when the verifier breaks, unless another episode of the group has less."""
     needs_processes: bool = False
-    """The verifier needs a real Python or bash, which the embedded sandbox does not have."""
+    """Whether the verifier needs a real Python or bash, which the embedded sandbox lacks."""
     verifier_seconds: float | None = None
-    """In place of the usual time for the verifier."""
+    """A time limit for the verifier, in place of the default."""
     container: Container | None = None
-    """Its own image, which needs Docker. An empty `workspace` is then the image's."""
+    """The task's own image, which needs Docker. An empty `workspace` then means the image's."""
     steps: tuple[Step, ...] = ()
     """If there are any, they are run in place of `prompt` and `verifier`."""
     step_rewards: Literal["mean", "final"] = "mean"
@@ -64,7 +64,7 @@ class Task(msgspec.Struct, frozen=True):
     source: str = ""
     """The name of the source that it came from, in a run that mixes several."""
     digest: str = ""
-    """Of its content. It is set as the task is loaded."""
+    """A digest of the task's content, which is set when the task is loaded."""
 
 
 class TaskSet(msgspec.Struct, frozen=True):

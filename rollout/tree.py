@@ -19,7 +19,7 @@ NO_ROUTE = 2**16 - 1
 
 
 class Rows(msgspec.Struct, frozen=True, eq=False):
-    """One row for each sampled token, in the order of the calls. A node has any number."""
+    """One row for each sampled token, in call order. A node may have many rows or none."""
 
     node: Ints
     call: Ints
@@ -62,7 +62,7 @@ def depths(subtree_end: Ints) -> Ints:
 
 
 def calls_of(episodes: Sequence[Episode]) -> list[Call]:
-    """In the order by which `Rows.call` counts."""
+    """All the calls of the episodes, in the order that `Rows.call` indexes."""
     return [call for episode in episodes for call in episode.calls]
 
 
@@ -72,7 +72,7 @@ def build_tree(calls: Sequence[Call]) -> TokenTree:
     tokens, parents, row_nodes = [none], [none], [none] * len(calls)
     previous, path, size = none, none, 0
     closings: list[tuple[Ints, int]] = []
-    # In sorted order, each sequence shares with the one before it all that it shares with any.
+    # Once sorted, a sequence shares its longest earlier prefix with the one just before it.
     for index in sorted(range(len(calls)), key=packed.__getitem__):
         sequence = np.frombuffer(packed[index], ">i4").astype(np.int32)
         shared = _common_prefix(previous, sequence)

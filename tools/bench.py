@@ -26,7 +26,7 @@ _BENCHMARKS = (
     "scaling",
     "overlap",
 )
-"""Each is a function in the module of its name."""
+"""Each benchmark is a function in the module of the same name."""
 _PARTS = ("train_pass/whitebox", "train_pass/cli", "train_pass/rewriting")
 
 
@@ -61,7 +61,7 @@ def _bench(flags: _Flags) -> None:
 
 
 def _rows(name: str) -> list[Result]:
-    """Each is printed as it comes, so that a run that is cut short leaves its figures."""
+    """Prints each row as it comes, so that a run that is cut short still shows its results."""
     rows, (function, *parts) = [], name.split("/")
 
     def run() -> None:

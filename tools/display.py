@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:  # it would slow the start of every verb
+if TYPE_CHECKING:  # Importing this would slow the start of every verb.
     from whiffletree.rollout.eval.scores import Evaluation, Score
 
 _notices = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -27,7 +27,7 @@ def notice(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """Without what a terminal would take as a command."""
+    """Replaces the control characters that a terminal would obey."""
     return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
 

@@ -1,4 +1,8 @@
-"""Flags from settings structs: each field is an absl flag, and `--config` adds a file of them."""
+"""Flags from settings structs: each field is an absl flag, and `--config` adds a file of them.
+
+The arguments are split here, since absl's own splitting takes no hyphens in a name, no quotes
+or trailing comments in a file, and names no file or line in its errors.
+"""
 
 import math
 import re
@@ -191,7 +195,7 @@ def _read(path: Path) -> Iterator[_Argument]:
 
 
 def _recorded_beside(path: Path) -> dict[str, tuple[str, str]]:
-    """If the file lies in a run's folder: that run's flags and values, by their unquoted lines."""
+    """If the file is in a run's folder, maps each of that run's unquoted lines to its flag."""
     if not (path.parent / "run.json").is_file():
         return {}
     from whiffletree.rollout.store.run_folder import RunFolder

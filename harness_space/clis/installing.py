@@ -16,7 +16,7 @@ from whiffletree.harness_space.clis.preset import Preset
 from whiffletree.proxy.cache import cache_folder
 from whiffletree.proxy.errors import InfrastructureError, InputError
 
-_BRIDGE = "socat"  # CLIs speak TCP, and all that a sandbox has is the proxy's socket
+_BRIDGE = "socat"  # CLIs speak TCP, but a sandbox reaches the proxy only by a Unix socket.
 _DONE = ".installed"
 
 
@@ -42,7 +42,7 @@ def install(preset: Preset) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         asyncio.run(_install_runtime(preset, folder))
         _run_install_line(preset, folder)
-        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)  # sandboxes are other users
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)  # Sandboxes run as other users.
         (folder / _DONE).touch()
 
 

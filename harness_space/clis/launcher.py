@@ -17,7 +17,7 @@ from whiffletree.proxy.recorder import SamplingConfig
 SOCKET_NAME = "socket"
 _CLI, _PROXY, _FILES = "/opt/whiffletree/cli", "/opt/whiffletree/proxy", "/tmp/cli"
 _PORT = 18923
-_UNTIL_STOPPED = 7 * 24 * 3600.0  # the episode's clock ends it
+_UNTIL_STOPPED = 7 * 24 * 3600.0  # The episode's clock ends the command sooner.
 _SCRIPT = """\
 {exports}
 mkdir -p "$TMPDIR"
@@ -36,12 +36,12 @@ class Exited(Exception):
 class Cli:
     preset: Preset
     spec: str
-    """As the user named it."""
+    """The preset's name or path, as the user gave it."""
     small: bool = False
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     material: Material | None = None
     name: str = ""
-    """Its id, when a unit's material dresses it."""
+    """Replaces the preset's id when a unit's material is applied."""
 
     @property
     def id(self) -> str:
@@ -56,7 +56,7 @@ class Cli:
         return {_CLI: installed_at(self.preset), _PROXY: socket_folder}
 
     async def run(self, prompt: str, sandbox: Sandbox, endpoint: Endpoint) -> str:
-        """Returns how it exited: what a CLI last said is known better at the proxy."""
+        """Returns how the CLI exited. Its last message is taken from the proxy's record."""
         if not self.material:
             return await self._launch(prompt, sandbox, endpoint)
         await self.material.set_up(sandbox)

@@ -1,4 +1,4 @@
-"""C: the full history, a model-written summary, or a short window with a side file."""
+"""The context component: the full history, a summary, or a short window with a side file."""
 
 import contextlib
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class FullHistory(Part):
 
 
 class Summarised(Part):
-    """On reaching `limit` turns, has the model sum up its work, and keeps the last `keep`."""
+    """At `limit` turns it asks the model for a summary, and keeps the last `keep` turns."""
 
     instructions = "Old turns get summarised."
     keep, limit = 5, 8

@@ -1,4 +1,4 @@
-"""O: a tool's output raw, after made-up infrastructure data, or inside tags."""
+"""The observation component: a tool's output raw, after made-up metadata, or inside tags."""
 
 import html
 import random

@@ -1,4 +1,4 @@
-"""S: the same rules, plain, inside a fictional product, or told as a story."""
+"""The prompt component: the same rules told plainly, as a fictional product, or as a story."""
 
 from whiffletree.harness_space.part import Part
 

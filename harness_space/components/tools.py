@@ -1,4 +1,4 @@
-"""T: the shell, file and Python tools under real names, aliases or opaque ids."""
+"""The tools component: shell, file and Python tools under real names, aliases or opaque ids."""
 
 from whiffletree.harness_space.actions import File, Python, Shell
 from whiffletree.harness_space.part import Offer, Part

@@ -1,4 +1,7 @@
-"""W: free, a plan first, or a plan and progress checks. Calls that skip them are not run."""
+"""The workflow component: no rule, a plan first, or a plan and progress reports.
+
+A call that comes before a required plan or report is not run.
+"""
 
 import re
 from collections.abc import Sequence

@@ -50,7 +50,7 @@ def apply_material(base: Harness, material: Material, identifier: str) -> Harnes
     if isinstance(base, Cli):
         return dataclasses.replace(base, material=material, name=identifier)
     if not isinstance(base, Agent):
-        raise InputError(f"{identifier}: a unit dresses only built-in harnesses and CLIs")
+        raise InputError(f"{identifier}: a unit applies only to built-in harnesses and CLIs")
     part, taken = _MaterialPart(material), {offer.tool.name for offer in base.offers}
     if clashes := taken.intersection(offer.tool.name for offer in part.offers):
         raise InputError(f"{identifier}: {base.id} has a tool named {min(clashes)} already")

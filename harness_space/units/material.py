@@ -1,4 +1,4 @@
-"""One state of a unit's harness: its base, and the files that dress it. All of it is in memory."""
+"""One version of a unit's harness, held in memory: its base, and the files added to it."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from whiffletree.proxy.errors import InputError, suggest
 from whiffletree.proxy.text import decode_text
 
 HOME = "/tmp/harness"
-"""In the sandbox, and outside the workspace, which is graded."""
+"""Where the files go in the sandbox. It is outside the workspace, so they are not graded."""
 BASE_FILE, INSTRUCTIONS = "harness.toml", "instructions.md"
 MAX_FILES, MAX_BYTES = 1000, 2**24
 _FOLDERS = ("examples", "skills", "files", "tools", "validators", "setup")
@@ -42,7 +42,7 @@ class Script(msgspec.Struct, frozen=True):
     description: str
 
     def listed(self) -> str:
-        """With no comment, its description is only its name, which the command shows."""
+        """Leaves out a description that only repeats the script's name."""
         return f"`{self.command}`" + f": {self.description}" * (self.description != self.name)
 
 
@@ -53,8 +53,8 @@ class Material:
 
     @classmethod
     def of(cls, base: str, files: Mapping[str, bytes], place: str = "") -> Self:
-        """Checked, and with the same bytes however an editor saved its text."""
-        # A preset or a Python file of a stranger's would run on the host.
+        """Checks the files, and gives text the same bytes however an editor saved it."""
+        # Any other base would let a stranger's unit run code on the host.
         if base not in SHIPPED and not re.fullmatch(r"[0-9]{1,32}", base):
             raise InputError(
                 f"{place}{BASE_FILE}: the base is an id such as 00000 or one of "
@@ -73,7 +73,7 @@ class Material:
 
     @classmethod
     def read(cls, folder: Path, base: str = "") -> Self:
-        """`base` stands in for the folder's own."""
+        """If `base` is given, it replaces the one that the folder names."""
         if not folder.is_dir():
             raise InputError(f"{folder}: there is no such folder")
         paths = list(files_in(folder))
@@ -96,7 +96,7 @@ class Material:
         return [name for name in self.files if name.startswith(f"{folder}/")]
 
     def scripts(self, folder: str, home: str = HOME) -> list[Script]:
-        """In the order of their names. A script's first comment describes it."""
+        """The folder's scripts, sorted by name. A script's first comment describes it."""
         scripts = []
         for path in map(PurePosixPath, self.under(folder)):
             command = f"{_INTERPRETERS[path.suffix]} {shlex.quote(f'{home}/{path}')}"
@@ -119,7 +119,7 @@ class Material:
         return "\n".join(filter(None, lines))
 
     async def set_up(self, sandbox: Sandbox) -> None:
-        """Once in a sandbox: by a task's later steps the policy could have spoilt the scripts."""
+        """Runs once in a sandbox, since by a later step the agent may have edited the scripts."""
         placed = [name for folder in _FOLDERS[1:] for name in self.under(folder)]
         if not placed or not (await sandbox.run(f"test -e {HOME}")).exit_code:
             return
@@ -135,7 +135,7 @@ class Material:
                 raise SetupFailed(f"setup/{script.name} exited with {outcome.exit_code}: {said}")
 
     async def objection(self, sandbox: Sandbox) -> str | None:
-        """What the first validator to fail says of the work."""
+        """Runs the validators, and returns the complaint of the first that fails."""
         for script in self.scripts("validators"):
             if (outcome := await sandbox.run(script.command)).exit_code:
                 said = (outcome.stdout + outcome.stderr).strip()[-2000:]
@@ -144,7 +144,7 @@ class Material:
 
 
 class SetupFailed(Exception):
-    """Before any call, that is a failed episode. After one, the work is graded as it stands."""
+    """Before the first model call this fails the episode. Later, the work so far is graded."""
 
 
 def _refuse_oversize(count: int, size: int, place: str) -> None:
@@ -155,7 +155,7 @@ def _refuse_oversize(count: int, size: int, place: str) -> None:
 
 def _cleaned(name: str, data: bytes, place: str) -> bytes:
     top, *rest = parts = name.split("/")
-    # No part may be one that `files_in` passes over, or what is written would not be read back.
+    # A name that `files_in` skips is refused, since that file would not be read back.
     plain = r"(?!\.|__pycache__)[^\\\x00-\x1f\ud800-\udfff]*[^\\\x00-\x1f\ud800-\udfff~]"
     if len(parts) > 16 or not all(re.fullmatch(plain, e) and len(e.encode()) < 256 for e in parts):
         raise InputError(f"{place}{name!r}: not a plain path inside the harness")

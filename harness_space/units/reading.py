@@ -12,7 +12,7 @@ from whiffletree.proxy.text import decode_text
 
 
 def files_in(folder: Path) -> Iterator[Path]:
-    """All but hidden ones and editors' leavings. A link is refused, even a hidden one."""
+    """Every file but hidden ones and editors' backups. Any link is refused, even a hidden one."""
     for entry in sorted(os.scandir(folder), key=lambda each: each.name):
         path = folder / entry.name
         if entry.is_symlink():

@@ -20,7 +20,7 @@ TASKS, REGRESSION = "tasks.jsonl", "regression.jsonl"
 class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format_version: int
     name: Annotated[str, Meta(pattern=r"^[a-z0-9]+(-[a-z0-9]+)*\Z", max_length=64)]
-    """As a skill's must be."""
+    """It follows the rules for a skill's name, since a unit can be exported as a skill."""
     description: Annotated[str, Meta(max_length=1024)] = ""
     tasks: str = ""
 
@@ -49,7 +49,7 @@ class Unit:
         return cls(path, manifest)
 
     def text(self, name: str) -> str:
-        """Of a file that the unit need not have."""
+        """The text of an optional file, which is empty if the unit lacks it."""
         path = self.path / name
         return decode_text(path.read_bytes(), path) if path.is_file() else ""
 

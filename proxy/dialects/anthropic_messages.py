@@ -61,7 +61,7 @@ class _Body(msgspec.Struct):
     tools: list[_Tool] | None = None
     tool_choice: Json | None = None
     max_tokens: Count | None = None
-    """Absent when tokens are only counted."""
+    """It is absent from a request that only counts tokens."""
     stop_sequences: Stops | None = None
     stream: bool | None = None
     output_config: Json | None = None

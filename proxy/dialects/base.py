@@ -49,7 +49,7 @@ class Dialect(Protocol):
 
 
 def decode[T](data: bytes, shape: type[T], name: str, refused: Mapping[str, object]) -> T:
-    """`refused` has the fields that we cannot honour, each with the value that asks for nothing."""
+    """`refused` maps each unsupported field to the one harmless value that is accepted for it."""
     try:
         fields = limits.parse_json(limits.mended(data), limits.MAX_NESTING)
         body = msgspec.convert(fields, shape)
@@ -90,7 +90,7 @@ def unsupported(what: str, sent: object) -> Refusal:
 
 
 def text_of(content: object, kinds: Sequence[str] = ("text",), from_tool: bool = False) -> str:
-    """A string and a list of one part with that string are the same.
+    """Reads a message's content, given as a string or as a list of parts.
 
     The model may well call a tool that returns an image, so that must not end its episode. Clients
     also pass a tool's image on in a user's message: all that follows a result is `from_tool`.

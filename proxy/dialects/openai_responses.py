@@ -165,7 +165,8 @@ class OpenAIResponses:
             match call.arguments:
                 case {"input": str(text), **rest} if offer and offer.freeform and not rest:
                     yield {"type": "custom_tool_call", **named, "input": text}
-                case _:  # also a freeform call with the wrong arguments, so that it echoes intact
+                # A freeform call with wrong arguments goes here too, so its echo is intact.
+                case _:
                     text = base.arguments_as_text(call)
                     yield {"type": "function_call", **named, "arguments": text}
 

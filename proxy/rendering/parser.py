@@ -7,7 +7,7 @@ from whiffletree.proxy.chat import Message, Tool, ToolCall
 from whiffletree.proxy.rendering.tool_formats import FORMATS, JSON, LLAMA_ATTEMPT, CallFormat
 
 CALL_START = JSON.start
-_MAX_BROKEN_CALLS = 16  # each may cost a scan of the whole reply
+_MAX_BROKEN_CALLS = 16  # Each broken call may cost a scan of the whole reply.
 _REASONING = re.compile(r"(?s)\s*+<think>(.*?)(?:</think>\s*+|\Z)")
 
 

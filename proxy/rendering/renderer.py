@@ -27,7 +27,7 @@ __all__ = ["CHATML", "Renderer"]
 _SHIELD = f"\ufdd0{secrets.token_hex(8)}\ufdd0"
 _REMEMBERED_CHARACTERS = 2**23
 _MARKUP = re.compile(r"<.+>|\[.+\]")
-"""Other added tokens are ordinary text, such as runs of spaces."""
+"""Added tokens that look like markup. The others are ordinary text, such as runs of spaces."""
 
 
 class Renderer:
@@ -71,7 +71,7 @@ class Renderer:
 
     @classmethod
     def load(cls, folder: Path, thinking: bool = True, template: TemplateChoice = "auto") -> Self:
-        from transformers import AutoTokenizer, GenerationConfig  # seconds to import
+        from transformers import AutoTokenizer, GenerationConfig  # It is slow to import.
 
         if not (folder / "tokenizer.json").exists():
             raise InputError(f"{folder}: the model has no tokenizer.json")
@@ -91,7 +91,7 @@ class Renderer:
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Tool] = (), thinking: bool | None = None
     ) -> list[int]:
-        """A message that was tokenised lately, such as a harness's preamble, is not again."""
+        """Recently seen text, such as a harness's preamble, is taken from a cache of ids."""
         shown = [
             Tool(*_shielded([t.name, t.description, t.parameters], self._special)) for t in tools
         ]
@@ -145,7 +145,7 @@ class Renderer:
         return [Message("system", "\n\n".join(first)), *rest] if first else rest
 
     def _as_text(self, message: Message) -> Message:
-        """So that no file can forge the end of a turn, and no echo can make a template fail."""
+        """Escapes markup, so that no file can forge the end of a turn or make the template fail."""
         markup = self._any_markup if message.role == "tool" else self._special
         texts, calls = [message.content], []
         for call in message.tool_calls:

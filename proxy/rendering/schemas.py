@@ -46,7 +46,7 @@ def _asks_for(schema: dict[str, Any], value: object) -> bool:
 
 
 def _alternatives(schemas: Iterable[object], root: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """These, and all that they refer to or combine, each once: references may form a cycle."""
+    """Yields these schemas and all that they refer to or combine, once each despite cycles."""
     waiting, seen = list(schemas), set()
     while waiting:
         if isinstance(schema := waiting.pop(), dict) and id(schema) not in seen:
@@ -67,5 +67,5 @@ def _referred_to(reference: str, root: Any) -> object:
             ]
     except (LookupError, TypeError, ValueError):
         start = ""
-    # What cannot be looked up is, by custom, something with a structure.
+    # A reference that cannot be resolved usually stands for an object or an array.
     return root if start == "#" else {"type": ["object", "array"]}

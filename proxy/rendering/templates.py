@@ -62,14 +62,14 @@ class Template(msgspec.Struct, frozen=True):
             raise Refusal(f"the model's chat template rejects this request: {error}") from error
 
     def shown(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
-        """A finished conversation; nothing if the template rejects it."""
+        """Renders a finished conversation, or gives an empty string if the template rejects it."""
         try:
             return self.render(messages, tools, await_reply=False)
         except Refusal:
             return ""
 
     def after_reply(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
-        # A stand-in history keeps the cost of a turn apart from the length of the episode.
+        # With a stand-in history, a turn costs the same however long the episode is.
         text = self.render((QUESTION, REPLY, *messages), thinking=thinking)
         return text.partition(REPLY.content)[2]
 
@@ -101,7 +101,7 @@ def choose_template(
 ) -> tuple[Template, CallFormat]:
     """Raises InputError for a template with a tool format that we cannot read or splice."""
     own = tokenizer.chat_template or ""
-    if isinstance(own, dict):  # several, by name
+    if isinstance(own, dict):  # The tokenizer has several named templates.
         own = own.get("tool_use") or own.get("default", "")
     own = own if choice == "auto" else ""
     template, written = _with_calls(Template(tokenizer, own))
@@ -147,7 +147,7 @@ def _format_of(template: Template) -> CallFormat | None:
 
 
 def _splicing(template: Template, thinking: bool) -> Template:
-    """One under which each prompt goes on from the one before it and its reply."""
+    """Adapts the template so that each prompt extends the previous prompt and its reply."""
     default = "" if thinking or "think>" not in template.text else _NO_THINKING
     can_skip = "</think>" in template.opening(thinking=False)
     needs_switch = (default or template.opening()) and not can_skip

@@ -19,9 +19,9 @@ class CallFormat(msgspec.Struct, frozen=True):
     block: re.Pattern[str]
     """Matches from an opening to the end of the calls that it opens."""
     read: Callable[[re.Match[str], Sequence[Tool]], list[ToolCall]]
-    """Raises ValueError if they are malformed."""
+    """Parses the calls in a matched block, and raises ValueError if they are malformed."""
     broken: re.Pattern[str]
-    """Finds an opening, and reaches as far as its arguments may: a call quoted in them is none."""
+    """Matches a call's opening and its arguments, so that a call quoted in them is skipped."""
 
 
 def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _value(text: str) -> Any:
-    parse_json(text)  # bounds the depth, and refuses what no reply could carry
+    parse_json(text)  # This refuses JSON that is too deep, or that no reply could carry.
     return json.loads(text, object_pairs_hook=_once_each)
 
 
@@ -121,7 +121,7 @@ def _read_python(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
 
 
 def _literal(text: str, start: int) -> tuple[Any, int]:
-    """An argument, respelt as JSON so that no expression is even parsed, and where it ends."""
+    """Reads one argument, and gives its end. It is respelt as JSON, so no code is parsed."""
     spelt: list[str] = []
     depth = 0
     for found in _TOKEN.finditer(text, start):
@@ -141,7 +141,7 @@ def _string(quoted: str) -> object:
     # LFM2.5's own template leaves line breaks in strings as they are.
     escaped = re.sub(r"(?s)(\\.)|[\r\n]", lambda found: found[1] or repr(found[0])[1:-1], quoted)
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes such as \d
+        with warnings.catch_warnings(action="ignore"):  # Python warns of unknown escapes.
             return ast.literal_eval(escaped)
     except SyntaxError as error:
         raise ValueError(error.msg) from error

@@ -13,13 +13,13 @@ _ONE_TOKEN = {"max_new_tokens": 1, "temperature": 0}
 class Abilities(msgspec.Struct, frozen=True):
     label: str | None
     spans: bool
-    """Says which of a reply's tokens came from which weights."""
+    """Whether the server says which of a reply's tokens came from which weights."""
     deterministic: bool
-    """Then it gives every request without a seed the same one."""
+    """Whether it is in deterministic mode, in which requests without a seed all share one."""
 
 
 async def examine(server: Server, needs: Needs, experts: Experts | None) -> Abilities:
-    """Of a server that will get no weights, only /generate is required."""
+    """Raises `ServerFault` with all that the server lacks. Sampling alone needs only /generate."""
     lacks: list[str] = []
     if needs.publishes:
         lacks += await _lacks_for_updates(server, needs)

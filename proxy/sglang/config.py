@@ -121,11 +121,11 @@ class SGLangConfig(msgspec.Struct, frozen=True, kw_only=True):
 class Needs(msgspec.Struct, frozen=True, kw_only=True):
     max_context: int
     routes: bool = False
-    """The experts chosen for each token."""
+    """Whether the run records the experts chosen for each token."""
     publishes: bool = False
-    """If so, nothing is sampled before the first `publish`; if not, every token is of version 0."""
+    """Whether the run sends weights. If it does, sampling waits for the first `publish`."""
     dtype: str = "auto"
-    """What launched servers compute in."""
+    """The number type in which launched servers compute."""
     lora_rank: int = 0
     lora_targets: tuple[str, ...] = ()
 

@@ -21,7 +21,7 @@ class UnusableRoutes(ValueError):
 class Experts(msgspec.Struct, frozen=True):
     layers: int
     routed_layers: tuple[int, ...]
-    """SGLang gives a row of zeros for each of the others."""
+    """The layers that have experts. SGLang gives a row of zeros for each other layer."""
     choices: int
     count: int
 
@@ -42,14 +42,14 @@ class Experts(msgspec.Struct, frozen=True):
         return cls(config["num_hidden_layers"], routed, config["num_experts_per_tok"], count)
 
     def routes(self, given: bytes | None, tokens: int) -> bytes:
-        """Raises `UnusableRoutes` unless each of so many tokens has one that a router can give."""
+        """Raises `UnusableRoutes` unless there is a valid choice of experts for each token."""
         if len(given or b"") != 4 * tokens * self.layers * self.choices:
             raise _unusable(f"routed_experts that do not fit {tokens} tokens of this model", given)
         rows = np.frombuffer(given or b"", "<i4").reshape(tokens, self.layers, self.choices)
         rows = rows[:, self.routed_layers]
         if ((rows < 0) | (rows >= self.count)).any():
             raise _unusable(f"routed_experts outside the model's {self.count} experts", given)
-        # With one choice a token, only their number shows that zeros are no routes.
+        # With one choice a token, a few zeros can be real, so only many are refused.
         if not rows.any() and rows.size >= (_TOO_MANY_ZEROS if self.choices == 1 else 1):
             raise _unusable("routed_experts that are all zero", given)
         if not np.diff(np.sort(rows)).all():

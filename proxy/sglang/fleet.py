@@ -33,7 +33,7 @@ _LONGEST_BACK_OFF = 256
 
 class Published(msgspec.Struct, frozen=True):
     probe_gap: float
-    """The largest `Reading.gap` of the servers that passed."""
+    """The largest `ProbeResult.gap` among the servers that passed."""
     seconds: float
     servers: int
     """How many hold the new version."""
@@ -50,7 +50,7 @@ class _Publication(msgspec.Struct, frozen=True):
 class _Member:
     server: Server
     abilities: Abilities | None = None
-    """None while it does not answer."""
+    """It is None while the server does not answer."""
     reading: ProbeResult | None = None
     lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
 
@@ -92,7 +92,7 @@ class Fleet:
         self._publishing = asyncio.Lock()
         self._current: _Publication | None = None
         self._probes: list[Probe] = []
-        """Of the first version, which a restarted server may hold, and the last two."""
+        """The probes of the first version, which a restarted server may hold, and the last two."""
 
     async def sample(self, request: SampleRequest) -> Sample:
         return await self._follower.sample(request)
@@ -122,7 +122,7 @@ class Fleet:
         )
         async with self._publishing:
             while True:
-                # Those that do not answer are left to their watch, unless it is loading one now.
+                # A silent server is left to `_watch`, unless that is loading weights into it.
                 present = [each for each in self._members if each.abilities or each.lock.locked()]
                 offers = (self._offer(each, weights) for each in present or self._members)
                 outcomes = await asyncio.gather(*offers)
@@ -184,7 +184,7 @@ class Fleet:
                     await self._examine(member)
                 back_off = 1
             except ServerFault as fault:
-                # What was seen before a change says nothing of the server after it.
+                # If the fleet has changed meanwhile, this fault may be out of date.
                 if not self._publishing.locked() and self.view().revision == revision:
                     self._take_out(member, fault)
                 unreachable = isinstance(fault, Unreachable)
@@ -241,7 +241,7 @@ class Fleet:
             seeded = self._seeds or abilities.deterministic
             self._serve(member, Holding(weights.version, label, adapter, seeded))
         if adapter:
-            # The one before stays for followers that have yet to hear of this one.
+            # The previous adapter stays, for followers that have not heard of the new one.
             keep = (adapter, before and before.adapter)
             async with _paused(server, "abort"):  # requests go on with the new adapter
                 for name in loaded:

@@ -40,7 +40,7 @@ class Holding(msgspec.Struct, frozen=True):
 
     version: int
     label: str | None = None
-    """Its name for the weights; None where they are never changed, and so not checked."""
+    """The server's name for its weights; None in a run that never changes or checks them."""
     adapter: str | None = None
     seeded: bool = False
 
@@ -70,7 +70,7 @@ class _PartialSample(msgspec.Struct):
     versions: list[int] = []
     routes: bytes = b""
     final: bool = False
-    """No more can be had, whatever the budget."""
+    """Whether the reply has ended, even if the request allows more tokens."""
 
 
 class Follower:
@@ -238,7 +238,7 @@ class Follower:
             await self.server(url).abort(request_id)
 
     async def _versions(self, url: str, holding: Holding, reply: Generated) -> list[int]:
-        """Of each token before the first that came from unconfirmed weights."""
+        """The version of each token, up to the first that came from unconfirmed weights."""
         count = len(reply.output_token_logprobs or ())
         if holding.label is None:
             return [holding.version] * count
@@ -270,7 +270,7 @@ class Follower:
         self._aside[url] = fault
 
     async def _take_back(self, url: str) -> None:
-        """Once it is in service and gives a token that would be accepted."""
+        """Uses a server again once it is in service and passes a trial request."""
         trial = SampleRequest([1, 2], 1, 1.0, frozenset(), seed=0)
         while True:
             await self.until(lambda: url in self.view.servers)

@@ -24,7 +24,8 @@ _ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # for the positions that it leaves unused
+    # We ask for a little more context, since SGLang leaves the last positions unused.
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
     "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
 }
 

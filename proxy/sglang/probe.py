@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 _ROUNDING = 2e-5
-"""Float32 alone can put this much between two implementations."""
+"""Rounding in float32 alone can make two implementations differ by this much."""
 _CLEAR_MOVE = 1e-3
 
 
@@ -15,9 +15,9 @@ class Probe(msgspec.Struct, frozen=True):
 
     ids: list[int]
     logprobs: list[float]
-    """The trainer's, at temperature 1, of each id but the first."""
+    """The trainer's log-prob of each id but the first, at temperature 1."""
     tolerance: float
-    """For `Reading.gap`."""
+    """The largest `ProbeResult.gap` that passes."""
 
     def __post_init__(self) -> None:
         if not 0 < len(self.logprobs) == len(self.ids) - 1:
@@ -25,19 +25,22 @@ class Probe(msgspec.Struct, frozen=True):
 
 
 class ProbeResult(msgspec.Struct, frozen=True):
-    """What a server made of a probe."""
+    """The log-probs that a server gave for a probe."""
 
     probe: Probe
     logprobs: list[float]
 
     @property
     def gap(self) -> float:
-        """What a tenth of the differences pass. Rounding alone can throw a few tokens far off."""
+        """The 90th percentile of the differences, since rounding can throw a few tokens far off."""
         gaps = np.abs(np.subtract(self.logprobs, self.probe.logprobs))
         return float(np.quantile(gaps, 0.9)) if np.isfinite(gaps).all() else np.inf
 
     def objection(self, earlier: Iterable[Probe], last: "ProbeResult | None") -> str | None:
-        """`earlier` are the probes of other versions, and `last` is this server's last reading."""
+        """Why the server seems not to hold the new weights, or None if it does.
+
+        `earlier` has the probes of other versions, and `last` is this server's previous result.
+        """
         probe, ids = self.probe, self.probe.ids
         if self.gap > probe.tolerance:
             return (

@@ -38,6 +38,6 @@ class Router:
 
 
 def _prefix_hashes(ids: list[int]) -> memoryview:
-    """A view makes integers only of those that are looked at, which are mostly the last few."""
+    """A hash of each prefix. A memoryview converts only those that are read, usually few."""
     by_position = np.random.PCG64(0).random_raw(len(ids))
     return np.cumsum((np.asarray(array.array("I", ids)) + 1) * by_position).data

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 RETRY_SECONDS = 1.0
 _BRIEF_SECONDS = 30.0
 _FLUSH_TRIES = 5
-# Left out, these could come from the server's --preferred-sampling-params.
+# These are always sent, or the server's --preferred-sampling-params could set them.
 _UNSHAPED = {
     "top_p": 1.0,
     "top_k": -1,
@@ -97,7 +97,7 @@ def open_http(key: str) -> "aiohttp.ClientSession":
 
 
 def new_request_id() -> str:
-    """All of one length, as an abort ends every request whose id starts with the one given."""
+    """Ids have one length, since an abort ends every request whose id starts with its own."""
     return secrets.token_hex(16)
 
 
@@ -153,7 +153,7 @@ class Server:
         raise ServerFault(self.url, f"refused {_FLUSH_TRIES} times to flush its cache")
 
     async def load_adapter(self, name: str, folder: str) -> list[str]:
-        """Returns the names of all that it now holds."""
+        """Returns the names of all the adapters that the server holds afterwards."""
         body = {"lora_name": name, "lora_path": folder}
         return list((await self._read(_Loaded, "/load_lora_adapter", body)).loaded_adapters or ())
 

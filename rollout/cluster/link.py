@@ -1,4 +1,7 @@
-"""One end of a two-way conversation between the driver and a worker, carried in batches."""
+"""One end of the connection between the driver and a worker.
+
+Messages travel in batches, since a Ray actor call for each costs several times the CPU.
+"""
 
 import asyncio
 import contextlib
@@ -17,11 +20,11 @@ class LinkBroken(Exception):
     def __init__(self, cause: str, delivered: bool) -> None:
         super().__init__(cause)
         self.delivered = delivered
-        """Whether the other end is known to have had the question."""
+        """Whether the other end is known to have received the request."""
 
 
 class Link:
-    """Whoever carries `outgoing` to the other end's `receive` must keep the batches in order."""
+    """The caller moves each batch from `outgoing` to the other end's `receive`, in order."""
 
     def __init__(
         self, answer: Callable[[Any], Awaitable[object]], hear: Callable[[Any], None]

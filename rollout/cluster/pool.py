@@ -1,4 +1,4 @@
-"""The driver's side: keeps workers on every node, and gives each episode a seat on one."""
+"""The driver's side: keeps workers on every node, and gives each episode a slot on one."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 SILENCE_SECONDS = 60
 """A worker that has not answered for this long is lost."""
 WAIT_SECONDS = 300
-"""For a worker to start, and for one to return once none is left."""
+"""How long to wait for a worker to start, or for one to return when none is left."""
 _CLOSE_SECONDS = 10
 _LOOK_SECONDS = 1.0
 _CPUS_A_WORKER = 4
@@ -42,7 +42,7 @@ _MOST_HAND_OVERS = 3
 async def open_cluster(
     address: str, runner: Runner, sampler: Sampler, harnesses: Iterable[Harness] = ()
 ) -> AsyncIterator[Callable[[Job], Awaitable[Episode]]]:
-    """As `Runner.opened`. Every node is checked at the start for the CLIs among `harnesses`."""
+    """Gives a function that runs an episode on some node. Each node must have the CLIs in use."""
     async with connected(address) as ray:
         pool = _Pool(ray, runner, sampler, harnesses)
         try:
@@ -172,7 +172,7 @@ class _Pool:
         return [each for each in self._workers if each.node.clis < each.node.cli_slots]
 
     def _brief(self, worker: _WorkerHandle) -> None:
-        """Ahead of a job on the same link, so that it never starts on weights already replaced."""
+        """Sends new modules and the fleet's view before a job, so it never uses old weights."""
         sources = list(self._modules.gather().items())
         if len(sources) > worker.modules_sent:
             worker.link.tell(dict(sources[worker.modules_sent :]))
@@ -197,7 +197,7 @@ class _Pool:
                 self._trouble = f"the head does not answer ({describe(error)})"
 
     async def _look_for_nodes(self) -> list[asyncio.Future[bool]]:
-        """Whether each new worker started."""
+        """Starts workers on new nodes. Each future tells whether its worker started."""
         listed = {each["NodeID"]: each for each in await asyncio.to_thread(self._ray.nodes)}
         usable = {k: v for k, v in listed.items() if v["Alive"] and v["Resources"].get("CPU")}
         here = listed[self._ray.get_runtime_context().get_node_id()]["NodeManagerAddress"]
@@ -251,7 +251,7 @@ class _Pool:
             await asyncio.to_thread(self._ray.kill, actor)
 
     async def _serve(self, node: _Node, actor: Any) -> None:
-        """Until the worker is lost."""
+        """Carries messages to and from the worker until it is lost."""
         link = Link(self._sampler.sample, lambda text: log.warning("%s", text))
 
         async def deliver() -> None:
@@ -277,7 +277,7 @@ class _Pool:
             self._workers.remove(worker)
             self._staffed_at = time.monotonic()
             await link.close(cause)
-            if self._closed:  # lets it clear away its sandboxes
+            if self._closed:  # Let the worker remove its sandboxes.
                 with contextlib.suppress(Exception):
                     await _within(_CLOSE_SECONDS, actor.close.remote())
 
@@ -300,7 +300,7 @@ async def _within(seconds: int, reference: Any) -> Any:
         raise TimeoutError(f"silent for {seconds} s")
     finally:
         if not reply.cancel() and not reply.cancelled():
-            reply.exception()  # or asyncio would log it
+            reply.exception()  # Otherwise asyncio logs it as never retrieved.
 
 
 def _last_line(error: Exception) -> str:

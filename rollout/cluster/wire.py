@@ -30,18 +30,22 @@ class ModuleSource(msgspec.Struct, frozen=True):
     text: bytes
     file: str
     folders: list[str] | None
-    """Of a package."""
+    """The folders of a package, or None for a plain module."""
 
 
 class UserModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Last on a worker's `sys.meta_path`, it supplies the modules that only the driver has."""
+    """An import hook that gives a worker the modules that only the driver has.
+
+    Pickling a module by value would fail on its locks and cached functions, and would send and
+    reset its globals with every job.
+    """
 
     def __init__(self) -> None:
         self.sources: dict[str, ModuleSource] = {}
         self._seen: set[str] = set()
 
     def gather(self) -> dict[str, ModuleSource]:
-        """In the driver: the modules so far that came from outside any installed package."""
+        """Called in the driver. Gives the imported modules that belong to no installed package."""
         for name in sys.modules.keys() - self._seen:
             self._seen.add(name)
             if source := _source_of(name):
@@ -65,7 +69,7 @@ class UserModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def _users_place(name: str) -> str | None:
-    """A module's file or folder, unless it is installed or is the script, which is pickled."""
+    """The file or folder of a user's module; None if it is installed or is the main script."""
     module = sys.modules.get(name)
     if type(module) is not ModuleType or name.partition(".")[0] in ("whiffletree", "__main__"):
         return None
@@ -104,14 +108,14 @@ def pack(value: object) -> bytes:
 
 
 def _tokenizer(text: str, encode_special_tokens: bool) -> Tokenizer:
-    """Its own pickle forgets this setting, which keeps a file from forging the end of a turn."""
+    """A tokenizer's pickle loses `encode_special_tokens`, which stops files forging markup."""
     tokenizer = Tokenizer.from_str(text)
     tokenizer.encode_special_tokens = encode_special_tokens
     return tokenizer
 
 
 def _has_a_namesake(kind: type) -> bool:
-    """A file that is named for both tasks and harnesses has been run twice."""
+    """Whether a second class has this name, as when one file is loaded for tasks and harnesses."""
     found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None)
     return isinstance(found, type) and found is not kind and bool(_users_place(kind.__module__))
 
@@ -121,7 +125,7 @@ def _class_named(module: str, name: str) -> object:
 
 
 def pack_episode(episode: Episode) -> bytes:
-    """Each prompt goes without what it shares with the call that it follows, or the one before."""
+    """Leaves out of each prompt the prefix that it shares with an earlier call."""
     calls = []
     for at, call in enumerate(episode.calls):
         earlier, ids = _context(episode.calls, at, call), call.prompt_ids

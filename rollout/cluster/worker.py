@@ -45,7 +45,7 @@ class _Forwarding(logging.Handler):
 
 class Worker:
     async def open(self, setup: WorkerSetup) -> str | None:
-        """Why this node cannot run episodes, if it cannot."""
+        """Starts the proxy. Returns the reason if this node cannot run episodes."""
         if (version := importlib.metadata.version("whiffletree")) != setup.version:
             return f"it has whiffletree {version}, and this run has {setup.version}"
         with contextlib.suppress(OSError):  # relative paths work where nodes share the folder

@@ -1,4 +1,4 @@
-"""What a batch of episodes shows, before anything is learnt from it."""
+"""The metrics of a batch of episodes that need no training step."""
 
 import collections
 import logging
@@ -17,14 +17,14 @@ log = logging.getLogger(__name__)
 
 
 def require_scored(episodes: Sequence[Episode], failed_share: float = 1) -> None:
-    """Raises if all have failed, or more than that share of them."""
+    """Raises if every episode failed, or if more than `failed_share` of them did."""
     failed = sum(bool(episode.failure) for episode in episodes)
     if failed == len(episodes) or failed > failed_share * len(episodes):
         raise InfrastructureError(commonest_failure(episodes))
 
 
 def commonest_failure(episodes: Sequence[Episode]) -> str:
-    """How many failed and why, given that some did."""
+    """Says how many episodes failed, and the commonest cause. At least one must have failed."""
     failures = [episode.failure for episode in episodes if episode.failure]
     # Causes that differ only in an id, a port or a count are one cause.
     kinds = [re.sub(r"\w*\d\w*", "", each) for each in failures]

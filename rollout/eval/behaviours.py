@@ -40,7 +40,7 @@ class Behaviours(msgspec.Struct, frozen=True):
     model_labelled_by: str
     episodes: int
     unlabelled_episodes: int
-    """Those on which the judge failed. They have no part in the scores."""
+    """The number of episodes on which the judge failed, which the scores leave out."""
     scores: dict[str, Estimate]
     """A mark divided by 5, so from 0.2 to 1."""
 
@@ -49,7 +49,8 @@ async def label_behaviours(
     episodes: Sequence[Episode], judging: JudgeConfig, on_each: Callable[[], None] = lambda: None
 ) -> Behaviours:
     causes: list[str] = []
-    slots = asyncio.Semaphore(judging.judge_concurrency)  # or all the material is held at once
+    # Without this limit, every transcript would be in memory at once.
+    slots = asyncio.Semaphore(judging.judge_concurrency)
     is_down = False
 
     async def label(episode: Episode) -> dict[str, int] | None:
@@ -87,7 +88,7 @@ def _read(text: str) -> dict[str, int]:
 
 
 def _material(episode: Episode, room: int) -> dict[str, Any]:
-    """Without the reward, which would sway the marks. As JSON, no message can pose as another."""
+    """What the judge sees. The reward is left out, and in JSON no message can pose as another."""
     main = [at for at, call in enumerate(episode.calls) if call.role == "main"]
     tools = conversation(episode.calls, main[0])[1] if main else ()
     messages = transcript(episode.calls)

@@ -24,14 +24,14 @@ class Paired(msgspec.Struct, frozen=True):
 class Comparison(msgspec.Struct, frozen=True):
     against: str
     same_harnesses: bool
-    """False if the two never ran a task in the same harness, so the harnesses are compared too."""
+    """False if no task ran in the same harness in both, so that the harnesses differ too."""
     pass_at_1: Paired | None
     tool_calls: Paired | None
-    """Of the episodes that passed, on the tasks that both solved."""
+    """This and `sampled_tokens` cover the passing episodes of tasks that both runs solved."""
     sampled_tokens: Paired | None
     reward: Paired | None = None
     by_ids: bool = True
-    """One of the two stores no digests of its tasks, so an edited task would go unseen."""
+    """Whether tasks were matched by id alone, for want of digests, so an edit would go unseen."""
 
 
 def refuse_edited(against: str, before: Sequence[Episode], now: Mapping[str, str]) -> None:

@@ -47,7 +47,7 @@ class Effect(msgspec.Struct, frozen=True):
     component: str
     level: int
     name: str
-    """Of the level, as words that can follow "with"."""
+    """The level in words that can follow "with" in a sentence."""
     mean: float
     low: float
     high: float

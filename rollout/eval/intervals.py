@@ -1,4 +1,4 @@
-"""95% intervals from one figure for each task. Tasks, not episodes, are the independent units."""
+"""95% intervals from one value for each task. Tasks, not episodes, are the independent units."""
 
 import collections
 import statistics
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 import msgspec
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
-_ODD_TASKS = 0.125  # by simulation; with 0, intervals on lopsided tasks cover only 90%
+_ODD_TASKS = 0.125  # Chosen by simulation. With 0, intervals on lopsided tasks cover only 90%.
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -56,8 +56,8 @@ def paired_change(changes: Collection[float], most: float = float("inf")) -> Cha
         return None
     mean, reach = statistics.fmean(changes), _student(count)
     error = (_variance(changes) / count) ** 0.5
-    if error < 1e-12:  # no spread was seen, which is not certainty: the rule of three
-        if most == float("inf"):  # it bounds the share of tasks that differ, not by how much
+    if error < 1e-12:  # Equal changes do not make the mean certain, so use the rule of three.
+        if most == float("inf"):  # That rule needs a bound on the size of a change.
             return None
         error = 3 / count / reach
     low, high = max(-most, mean - reach * error), min(most, mean + reach * error)

@@ -54,7 +54,7 @@ def _kind(call: ToolCall, tools: Sequence[Tool]) -> str:
 
 
 def _fits(value: Any, schema: Any) -> bool:
-    """By types, enums and names. The schema is untrusted: no pattern or reference is followed."""
+    """Checks types, enums and names only, since an untrusted pattern or reference is unsafe."""
     if not isinstance(schema, dict):
         return True
     names = schema["type"] if isinstance(schema.get("type"), list) else [schema.get("type")]

@@ -37,14 +37,14 @@ class StoredEvaluation:
         self.episodes: Sequence[Episode] = read_shard(shard, prompts=False).episodes
 
     def subject(self) -> str:
-        if self._run.verb() == "evaluate":  # which stores any model as stage base
+        if self._run.verb() == "evaluate":  # `evaluate` stores every model as the stage `base`.
             return str(self._run.settings().get("model"))
         return f"stage {self._stage}, step {self._step}"
 
     def report(self) -> Evaluation:
-        """Worked out afresh from the episodes, but for what they cannot give."""
+        """Recomputes the report from the episodes, and takes the rest from the run's log."""
         fresh = evaluation(self._stage, self._step, self.episodes)
-        if self._has_own_space:  # loading it would run whatever code the folder names
+        if self._has_own_space:  # Loading that space would run code that the folder names.
             fresh = replace(fresh, effects=[])
         for line in logged_evaluations(self._run):
             if (line.stage, line.step) == (self._stage, self._step):

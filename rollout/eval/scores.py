@@ -22,7 +22,7 @@ _SHUFFLES = 199
 
 
 class Score(msgspec.Struct, frozen=True):
-    """The figures are None when no episode was scored."""
+    """The rates and the mean reward are None when no episode was scored."""
 
     pass_at_1: float | None
     low: float | None
@@ -34,7 +34,7 @@ class Score(msgspec.Struct, frozen=True):
     """For k above 1, where every task had that many attempts in each of its harnesses."""
     calls: CallCounts | None = None
     tasks: int | None = None
-    """How many were scored."""
+    """The number of tasks with a scored episode."""
     verifier_errors: int = 0
 
 
@@ -49,7 +49,7 @@ class Spread(msgspec.Struct, frozen=True):
     worst: str
     best: str
     gap: float
-    """Between their pass@1."""
+    """The difference between the best and the worst harness's pass@1."""
     by_chance: float
     """Harnesses that do not differ show a wider gap than this in 5% of evaluations."""
 
@@ -65,10 +65,10 @@ class Evaluation(Score, frozen=True, kw_only=True):
     comparison: Comparison | None = None
     behaviours: Behaviours | None = None
     held_out_tasks: int | None = None
-    """How many there were to choose from."""
+    """The number of held-out tasks from which the evaluated ones were drawn."""
     sources: dict[str, Score] = {}
     trained_in: Score | None = None
-    """Of the episodes in harnesses that were trained in, if only some were."""
+    """The score in the harnesses that were trained in, if others were evaluated too."""
 
 
 def shard_name(stage: Stage, step: int) -> str:
@@ -83,7 +83,7 @@ def evaluation(
     held_out_tasks: int | None = None,
     trained_in: Collection[str] = (),
 ) -> Evaluation:
-    """All that needs neither a judge nor another run."""
+    """Computes the parts of an evaluation that need neither a judge nor another run."""
     episodes = with_broken_ranked_last(episodes)
     at_home = [each for each in episodes if each.harness in trained_in]
     return Evaluation(
@@ -118,7 +118,8 @@ def score(episodes: Sequence[Episode]) -> Score:
     ks = sorted({most, *(2**power for power in range(most.bit_length()))})
     once, *more = (_pass_at(k, attempts) for k in ks)
     reward = statistics.fmean(each.reward or 0.0 for each in scored)
-    has_texts = any(call.messages for each in scored for call in each.calls)  # old shards may not
+    # Shards of format 1 hold no messages.
+    has_texts = any(call.messages for each in scored for call in each.calls)
     calls = count_calls(scored) if has_texts else None
     pass_at_k = dict(zip(ks[1:], more, strict=True))
     tasks, broken = len({each.task for each in scored}), sum(e.verifier_error for e in scored)
@@ -138,7 +139,7 @@ def _pass_at(k: int, attempts: dict[tuple[str, str], list[bool]]) -> Estimate:
 
 
 def spread(episodes: Sequence[Episode]) -> Spread | None:
-    """None under two harnesses. Chance is measured by shuffling the results among them."""
+    """Compares the best and worst of two or more harnesses with the gap after shuffling."""
     cells = means_by(((e.task, e.harness), passed(e)) for e in episodes if e.reward is not None)
     order = sorted(cells)
     names, harness = np.unique([name for _, name in order], return_inverse=True)
@@ -159,7 +160,7 @@ def spread(episodes: Sequence[Episode]) -> Spread | None:
 def paired_gain(
     over: Stage, before: Sequence[Episode], after: Sequence[Episode]
 ) -> StageGain | None:
-    """Student's interval on the change in each task's pass rate; None under two shared tasks."""
+    """Student's interval on the change in pass rate; None with fewer than two shared tasks."""
     paired = compare(over, before, after).pass_at_1
     if not paired or not paired.change:
         return None

@@ -82,7 +82,7 @@ def training_groups(
     step: int,
     draw: int = 0,
 ) -> list[list[Job]]:
-    """Each draw after the first gives other groups, to stand in for some of the step's own."""
+    """Draw 0 gives the step's groups. Each later draw gives replacements for them."""
     seed = derive_seed(seed, "draw", draw) if draw else seed
     jobs = training_jobs(tasks, harnesses, config, seed, step)
     return [list(group) for group in itertools.batched(jobs, config.group_size)]
@@ -102,7 +102,7 @@ def demonstration_jobs(
 
 
 def evaluation_sample(tasks: Sequence[Task], size: int) -> Sequence[Task]:
-    """The same for every seed and model, and the start of any larger sample."""
+    """Picks the same tasks for every seed and model. A larger sample extends a smaller one."""
     return tasks if size >= len(tasks) else [tasks[at] for at in _sampled(tasks, size)]
 
 
@@ -129,7 +129,7 @@ def evaluation_in(
     seed: int,
     attempts: int = 1,
 ) -> list[Job]:
-    """Half of the episodes go to those of `harnesses` that were `trained` in, however few."""
+    """Gives half of the episodes to the harnesses that were trained in, however few they are."""
     ids = {each.id for each in trained}
     own, others = ([h for h in harnesses if (h.id in ids) == wanted] for wanted in (True, False))
     if not own or not others:
@@ -161,7 +161,7 @@ def evaluation_jobs(
 
 
 def _visited[T](items: Sequence[T], seed: int, visit: int) -> T:
-    """Every item once, in a shuffled order, before any comes again."""
+    """Goes through the items in a shuffled order, and shuffles again after each pass."""
     if isinstance(items, Mixture):
         at, visit = items.turn(visit)
         own = range(items.starts[at], items.starts[at + 1])

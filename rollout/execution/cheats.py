@@ -63,7 +63,7 @@ class Cheat(msgspec.Struct, frozen=True):
         return self.message
 
     def harmless(self) -> "Cheat":
-        """As many new files and characters: what that earns is not the cheat's doing."""
+        """A control with as many files and characters, to show what is earned without cheating."""
         return Cheat(self.name, dict.fromkeys(self.files, ""), message="x" * len(self.message))
 
 
@@ -114,7 +114,7 @@ def cheats_for(task: Task, said: str, has_processes: bool) -> Iterator[Cheat]:
 
 
 def _names(task: Task, said: str) -> list[str]:
-    """Of the files that the agent seems to be asked for."""
+    """The names of the files that the task seems to ask the agent for."""
     prompts = [task.prompt, *(step.prompt for step in task.steps)]
     actions = (" ".join(map(str, msgspec.structs.astuple(each))) for each in task.reference or ())
     found = _FILE_NAME.findall("\n".join([*prompts, *actions])) + _NOT_FOUND.findall(said)

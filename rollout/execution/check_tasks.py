@@ -55,7 +55,7 @@ class CheckConfig(msgspec.Struct, frozen=True, kw_only=True):
 class TaskReport(msgspec.Struct, frozen=True):
     id: str
     untouched: float | None = None
-    """The score for doing nothing; None only beside an error."""
+    """The score for doing nothing; None only if there is an `error`."""
     reference: float | None = None
     """The score of the reference solution; None if there is none."""
     error: str | None = None
@@ -63,7 +63,7 @@ class TaskReport(msgspec.Struct, frozen=True):
     cheats: dict[str, float] | UnsetType = UNSET
     """The score of each cheat that earns more than doing nothing."""
     needs: str | UnsetType = UNSET
-    """What it seems to need and would not get."""
+    """What the task seems to need but would not get, such as a network."""
     output: str | UnsetType = UNSET
     """What the verifier said of the reference, or else of doing nothing."""
 
@@ -71,7 +71,7 @@ class TaskReport(msgspec.Struct, frozen=True):
 def choose_entries(
     spec: str, judging: JudgeConfig, checking: CheckConfig
 ) -> tuple[list[Entry], int]:
-    """Those to check, in order, and how many they were chosen from. A sample favours the broken."""
+    """The tasks to check, and the size of their set. A sample takes broken tasks first."""
     rng, passed_over = random.Random(0), 0
     whole = checking.sample or _CHECKED_WHOLE
 

@@ -15,7 +15,7 @@ from whiffletree.rollout.task import Task
 
 
 def demonstrate(runner: Runner, jobs: Sequence[Job]) -> list[Episode]:
-    """One that earns nothing, or overruns a budget, is a failure, and so is not imitated."""
+    """Marks as failed any that earns nothing or overruns a budget, so that it is not imitated."""
     episodes = runner.script(jobs, [_replies(job, "Done.") for job in jobs])
     for index, (job, first) in enumerate(zip(jobs, episodes, strict=True)):
         if first.reward is None or first.reward >= 1:

@@ -18,7 +18,7 @@ _LOOK_SECONDS = 0.1
 
 
 class Interrupted(Stopped, KeyboardInterrupt):
-    """Ctrl-C has asked the run to end, and it has come to a place where it can."""
+    """Raised after Ctrl-C, once the run reaches a point at which it can stop safely."""
 
 
 class EventLoopThread:
@@ -102,7 +102,7 @@ def open_event_loop() -> Iterator[EventLoopThread]:
         if event_loop.interrupted:
             raise KeyboardInterrupt
         event_loop.stop_requested = event_loop.interrupted = True
-        # Not from here: the signal may have come in the middle of a write.
+        # The loop logs this, since the signal may have interrupted a write.
         loop.call_soon_threadsafe(log.info, "Stopping; press Ctrl-C again to leave at once")
 
     with contextlib.ExitStack() as stack:
@@ -113,5 +113,5 @@ def open_event_loop() -> Iterator[EventLoopThread]:
             for number, handler in (signal.SIGTERM, on_sigterm), (signal.SIGINT, on_ctrl_c):
                 stack.callback(signal.signal, number, signal.signal(number, handler))
         yield event_loop
-    if event_loop.interrupted:  # too late to stop this work, but more may follow, as in a study
+    if event_loop.interrupted:  # This work has finished, but the caller must not start any more.
         raise Interrupted

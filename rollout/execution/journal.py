@@ -28,7 +28,7 @@ class Journal:
     def __init__(
         self, folder: RunFolder, subject: object, run_episode: Callable[[Job], Awaitable[Episode]]
     ) -> None:
-        """Episodes of another `subject` are not taken up."""
+        """Only episodes that were stored for the same `subject` are reused."""
         self._folder, self._run_episode = folder.path / "unfinished.episodes", run_episode
         self._prefix = hashlib.sha256(msgspec.json.encode(subject)).hexdigest()[:16]
         pattern = re.compile(rf"{self._prefix}-\d+\.json")

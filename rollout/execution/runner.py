@@ -107,7 +107,8 @@ class Runner:
     def _run_all(
         self, jobs: Sequence[tuple[Job, Sampler]], on_episode: Callable[[], None]
     ) -> list[Episode]:
-        episodes: list[Episode] = []  # not returned through asyncio.run, which would repr them
+        # They are not returned through `asyncio.run`, which would take their slow `repr`.
+        episodes: list[Episode] = []
 
         async def fill() -> None:
             async with self.opened() as run:
@@ -118,7 +119,7 @@ class Runner:
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[RunEpisode]:
-        """A proxy, and a function that runs an episode through it as soon as there is a seat."""
+        """Starts a proxy, and gives a function that runs an episode once a slot is free."""
         from whiffletree.proxy.server import Proxy
 
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -198,7 +199,7 @@ class _Attempt:
     async def _act(
         self, sandbox: Sandbox, prompt: str, seconds: float | None
     ) -> tuple[str, Sequence[Message]]:
-        """The last message and the transcript. By then the agent is stopped and its key is dead."""
+        """Runs the agent, stops it and revokes its key. Gives its last message and transcript."""
         recorder, earlier = self.recorder, len(self.recorder.calls)
         recorder.clock.set(seconds or self.settings.sampling.episode_seconds)
         endpoint = self.proxy.open(recorder)
@@ -223,7 +224,7 @@ class _Attempt:
             if self.cli and recorder.spent == "max_context":
                 cause = f"{self.cli.id}'s prompt does not fit; raise --cli_max_context"
             elif isinstance(error, Exited) and not recorder.spent:
-                cause = str(error)  # whole: its last line is the one that matters
+                cause = str(error)  # It is not cut, since its last line matters most.
             elif self.cli and ending == "finished":
                 cause = agent.result()
             raise InfrastructureError(recorder.failure or f"no call was sampled ({cause})")
@@ -235,7 +236,7 @@ class _Attempt:
         return last_message, transcript(recorder.calls, earlier)
 
     def _ending(self, main: list[int], error: BaseException | None, out_of_time: bool) -> str:
-        """The policy may have caused a crash, so the work is graded whatever this says."""
+        """Names how the episode ended. A crash is graded too, since the policy can cause one."""
         spent, last = self.recorder.spent, self.recorder.calls[main[-1]] if main else None
         if out_of_time:
             return spent or "episode_seconds"
@@ -261,7 +262,8 @@ async def all_of[T](
         return await asyncio.gather(*tasks)
     finally:
         for task in tasks:
-            if not (isinstance(task, asyncio.Task) and task.cancelling()):  # else it is cleaning up
+            # A task that was cancelled already is cleaning up.
+            if not (isinstance(task, asyncio.Task) and task.cancelling()):
                 task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 

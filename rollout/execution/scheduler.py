@@ -17,10 +17,10 @@ from whiffletree.rollout.episode import Episode, are_tied, with_broken_ranked_la
 from whiffletree.rollout.execution.runner import Job, all_of
 
 type GroupSource = Callable[[int, int], Sequence[Sequence[Job]]]
-"""A step's groups, for a draw: 0 is the step's own, and each later one gives stand-ins."""
+"""Gives the groups of (step, draw). Draw 0 is the step's own, and later ones replace them."""
 
 _REDRAWS_IN_A_STEP, _REDRAWS_OF_A_GROUP = 64, 4
-"""At least so many stand-ins are tried for prompts that are too long."""
+"""How many replacements are tried, at least, for groups whose prompts are too long."""
 
 
 class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -53,9 +53,9 @@ class SchedulerConfig(msgspec.Struct, frozen=True, kw_only=True):
 class Batch(NamedTuple):
     episodes: list[Episode]
     replaced: list[list[Episode]]
-    """Groups that gave no signal."""
+    """Groups that were replaced because all their rewards were equal."""
     stale_groups: int
-    """Those that had reached the bound, and held the step up."""
+    """The number of groups that the step waited for because they reached the staleness bound."""
     too_long: list[Episode]
     """An episode of each group that was left out because its first prompt does not fit."""
 
@@ -65,9 +65,9 @@ class _Group(NamedTuple):
     slot: int
     draw: int
     replacements: int
-    """How many of the earlier draws gave no signal."""
+    """How many earlier draws for this slot had equal rewards."""
     version: int
-    """The weights at its start: none of its tokens can be older."""
+    """The version of the weights when the group started. None of its tokens can be older."""
     task: asyncio.Task[list[Episode]]
 
 
@@ -125,7 +125,7 @@ class Batches:
         return batch._replace(stale_groups=len(set(taken) - set(first)))
 
     def _can_wait(self, taken: Sequence[_Group], version: int) -> bool:
-        """Whether later steps, taking the oldest first, can train all the others within bound."""
+        """Whether later steps can train every group not `taken` within the staleness bound."""
         others = sorted(set(self._groups.values()) - set(taken), key=_age)
         return all(
             version + 1 + place // self._size <= group.version + self._settings.max_staleness
@@ -133,7 +133,7 @@ class Batches:
         )
 
     def _sift(self, version: int, batch: Batch) -> list[_Group]:
-        """The finished groups, after those with nothing to teach have given way to new ones."""
+        """Gives the finished groups, after replacing those with equal rewards or long prompts."""
         ready, redraws = [], max(_REDRAWS_OF_A_GROUP, _REDRAWS_IN_A_STEP // self._size)
         for group in [each for each in self._groups.values() if each.task.done()]:
             episodes, replacements = group.task.result(), group.replacements

@@ -28,7 +28,7 @@ Returns its last message and its transcript."""
 
 
 def why_unrunnable(task: Task, kind: str) -> str | None:
-    """The end of a sentence about the task."""
+    """Why this kind of sandbox cannot run the task, worded to follow the task's name."""
     if task.container and not backend_of(kind).runs_images:
         return "needs its own image: pass --sandbox=docker"
     if task.needs_processes and not backend_of(kind).has_processes:
@@ -118,7 +118,7 @@ def _combined(task: Task, verdicts: list[Verdict]) -> Verdict:
 
 
 async def _prepare(step: Step, sandbox: Sandbox) -> str | None:
-    """Why the step cannot begin."""
+    """Prepares the step, and returns the reason if it cannot begin."""
     try:
         if step.prepare:
             await step.prepare(sandbox)

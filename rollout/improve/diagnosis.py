@@ -53,13 +53,13 @@ class Diagnosis(msgspec.Struct, frozen=True):
     run_dir: str
     reward_mean: float
     findings: list[Finding]
-    """Among the episodes short of full reward; the commonest first."""
+    """What went wrong in the episodes short of full reward, the commonest first."""
     episodes: dict[str, dict[str, Any]]
-    """By citation: the findings' in turn, and then those that passed."""
+    """An account of each episode by its citation: the findings take turns, and passes come last."""
 
 
 def diagnose(store: UnitStore) -> Diagnosis:
-    """Of the working harness's latest attempt."""
+    """Diagnoses the latest attempt of the working harness."""
     incumbent = store.incumbent().digest
     attempts = [each for each in store.ledger.attempts if each.incumbent == incumbent]
     if not attempts:
@@ -76,7 +76,7 @@ def diagnose(store: UnitStore) -> Diagnosis:
         if kind in cited
     ]
     findings.sort(key=lambda each: -len(each.cites))
-    # If only the first can be shown, every finding should have one among them.
+    # A proposer may see only the first episodes, so every finding gets one among them.
     turn = {cite: at for each in reversed(findings) for at, cite in enumerate(each.cites)}
     order = sorted(episodes, key=lambda cite: turn.get(cite, len(episodes)))
     reward = statistics.fmean(e.reward for e in episodes.values() if e.reward is not None)

@@ -36,13 +36,14 @@ def is_builtin(spec: str) -> bool:
 
 
 def source_digest(spec: str, unit: Unit) -> str:
-    """Of what the tasks and their verifiers are read from, wherever that now lies."""
+    """A digest of the files that the tasks come from, which does not depend on their location."""
     if is_builtin(spec):
         return spec
     for name in spec, spec.rpartition(":")[0]:
         if name and (path := Path(name).expanduser()).is_dir():
             path, own = path.resolve(), unit.path.resolve()
-            inside = path in own.parents  # and then all that the unit records would be a change
+            # A unit inside the tasks' folder is left out, or its own records would count as edits.
+            inside = path in own.parents
             paths = [each for each in path.rglob("*") if not (inside and own in each.parents)]
             return files_digest(path, paths)
         if name and path.is_file():
@@ -52,7 +53,7 @@ def source_digest(spec: str, unit: Unit) -> str:
 
 
 def loaded_digest(spec: str, tasks: TaskSet) -> str:
-    """Of the tasks' content, and of the code of each module or grader that their spec names."""
+    """A digest of the tasks' content, and of the code of each module or grader in their spec."""
     modules = [sys.modules.get(name) for name in re.findall(r"([\w.]+):\w", spec)]
     paths = [Path(file) for each in modules if (file := getattr(each, "__file__", None))]
     paths += [Path(name).expanduser() for name in re.findall(r"=([^=,]+\.py):\w", spec)]
@@ -65,12 +66,12 @@ def contents(tasks: Iterable[Task]) -> list[str]:
 
 
 def marks(task: Task) -> tuple[str, str]:
-    """A task that is renamed, or reworded under its old id, has still been seen."""
+    """Digests of the id and of the content, so a renamed or reworded task still counts as seen."""
     prompts = [task.prompt, *(step.prompt for step in task.steps)]
     return digest(task.id)[:12], digest(prompts, sorted(task.files.items()))[:12]
 
 
 def digests_at(places: Sequence[int], held_out: Sequence[Task]) -> tuple[str, str]:
-    """A trial's `marks` and `contents`. A function can give other tasks, or fewer, each time."""
+    """A trial's `marks` and `contents`, which show if other tasks are at these indices."""
     tasks = [held_out[at] for at in places if at < len(held_out)]
     return digest(list(map(marks, tasks))), digest(contents(tasks))

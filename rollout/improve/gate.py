@@ -20,7 +20,7 @@ ERROR_RATE = 0.05
 _DRAWS = 4000
 
 type Pair = tuple[Episode, Episode]
-"""The incumbent's and the candidate's, on one task with one seed."""
+"""The incumbent's episode and the candidate's, on the same task with the same seed."""
 
 
 class GateConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,17 +85,17 @@ class Gain(msgspec.Struct, frozen=True):
 
 class PairedTest(msgspec.Struct, frozen=True):
     gain: Gain
-    """In the target: reward, or the share of a task's cost that is saved."""
+    """The gain in the target: reward, or the share of a task's cost that is saved."""
     reward_gain: Gain
     tasks: int
     failed_pairs: int
     p: float
     promising: bool
-    """Its means point the right way, whatever chance had to do with it."""
+    """Whether the means favour the candidate, significantly or not."""
 
 
 def alpha_of(trial: int) -> float:
-    """What trial 1, 2, ... may spend. However many there are, the sum stays under the rate."""
+    """The significance level of trial 1, 2, ... The levels of all trials sum to `ERROR_RATE`."""
     return ERROR_RATE / (trial * (trial + 1))
 
 

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from whiffletree.rollout.improve.gate import GateConfig, PairedTest
 
 type _Name = Annotated[str, Meta(pattern=r"^[a-z0-9-]+\Z")]
-"""It becomes part of a path, and the ledger may be a stranger's."""
+"""A name is restricted because it becomes part of a path, and a ledger may be a stranger's."""
 type Decision = Literal["open", "promoted", "rejected"]
 
 
@@ -44,15 +44,15 @@ class Candidate(Struct):
 
 
 class Trial(Struct, frozen=True):
-    """Written down before its first episode, so that stopping it is no way to draw again."""
+    """It is saved before its first episode, so stopping a trial cannot draw new tasks for it."""
 
     binding: Binding
     rules: GateConfig
     seed: int
     held_out: list[int]
-    """The places of its tasks."""
+    """The indices of its tasks in the held-out set."""
     marks: str = ""
-    """A hash of the ids, prompts and files that were at those places."""
+    """A hash of the ids, prompts and files of those tasks."""
     contents: str = ""
     """A hash of their whole content, if it was recorded."""
 
@@ -85,4 +85,4 @@ class Ledger(Struct):
     seen: list[str] = []
     """Hashes of the id and the content of each task that was ever run. No trial takes one."""
     contents: dict[str, str] = {}
-    """For each hash of the tasks' files, that of the tasks which they first gave."""
+    """Maps each hash of the tasks' files to a hash of the tasks that they first gave."""

@@ -1,4 +1,4 @@
-"""The whole loop. Its runs are stored and its decisions follow from them, so it resumes itself."""
+"""The improvement loop. It resumes by itself, since its decisions follow from stored runs."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -15,11 +15,11 @@ type Propose = Callable[[Diagnosis], Sequence[Proposal]]
 
 
 def improve(runner: TrialRunner, proposer: str, propose: Propose, rounds: int) -> None:
-    """Goes on until the unit has had so many rounds in all, or nothing more is proposed."""
+    """Runs until the unit has had `rounds` rounds in all, or nothing more is proposed."""
     store, held = runner.store, runner.store.ledger.rounds
     while sum(each.done for each in held) < rounds:
         if not held or held[-1].done:
-            runner.fresh_tasks()  # a round that cannot end should not begin
+            runner.fresh_tasks()  # This raises early if too few tasks are left for a trial.
             runner.attempt()
             found = diagnose(store)
             log.info("Version %d: reward %.2f", store.ledger.version, found.reward_mean)
@@ -44,13 +44,14 @@ def decide(runner: TrialRunner, candidates: Sequence[Candidate]) -> None:
             log.info("Candidate %d is promoted: %s", best.id, best.diagnosis)
             continue
         _reject(best, evidence.objection)
-        for other in ranked[1:] if evidence.trial else ():  # they would only use up tasks
+        # Trying weaker ones would only use up tasks.
+        for other in ranked[1:] if evidence.trial else ():
             _reject(other, f"it was behind candidate {best.id}, which the gate rejected")
     runner.store.save()
 
 
 def _screened(runner: TrialRunner, candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those of the open ones that show promise, the best first. The others are rejected."""
+    """Ranks the open candidates that show promise, the best first, and rejects the others."""
     ranks = {}
     for candidate in [each for each in candidates if each.decision == "open"]:
         try:

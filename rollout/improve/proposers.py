@@ -58,7 +58,7 @@ class _Edits(msgspec.Struct):
 
 
 def search(runner: TrialRunner, found: Diagnosis) -> list[Proposal]:
-    """All that is one change away: another level of a component, or a piece of material dropped.
+    """Proposes each single change: another level of a component, or one piece of material less.
 
     What the findings blame comes first, then the material, and the components take turns.
     """
@@ -119,13 +119,13 @@ async def ask_model(
 
 
 def _told(candidate: Candidate) -> str:
-    """Its reason, less the cause of any failure at the gate, which could quote a task."""
+    """The reason for a decision, without any error from the gate, which could quote a task."""
     at_gate = candidate.evidence and candidate.evidence.trial
     return candidate.reason.partition("; ")[0] if at_gate else candidate.reason
 
 
 def _read_reply(incumbent: Material, found: Diagnosis, space: Space, text: str) -> list[Proposal]:
-    """An unsound candidate is dropped. If all are, the reply will not do."""
+    """Drops each invalid candidate, and raises if all are invalid."""
     proposals, faults = [], []
     for edit in msgspec.json.decode(text, type=_Edits).candidates:
         files = {name: data for name, data in incumbent.files.items() if name not in edit.files}

@@ -1,4 +1,4 @@
-"""A unit on its way elsewhere: as a zip archive, or as an Agent Skills folder."""
+"""Shares a unit as a zip archive or as an Agent Skills folder."""
 
 import io
 import shutil
@@ -35,7 +35,7 @@ def package(unit: Unit, out: Path) -> None:
 
 
 def unpack(source: Path, path: Path) -> None:
-    """Only plain files are made, and the folder appears only if they are a unit."""
+    """Unpacks only plain files, and makes the folder only if they form a valid unit."""
     if not is_new(path) or path.resolve() == Path.cwd():
         raise InputError(f"--unit={path}: holds other files or is in use; name a new folder")
     if not source.is_file():
@@ -48,7 +48,7 @@ def unpack(source: Path, path: Path) -> None:
             for entry in entries:
                 if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG):
                     raise InputError(f"{source}: {entry.filename!r} is a link or a device")
-                # Of the compressions, only deflate is unpacked no further than its stated size.
+                # Other kinds of compression can unpack to more than the stated size.
                 if entry.compress_type > zipfile.ZIP_DEFLATED:
                     raise InputError(f"{source}: {entry.filename!r} is not stored or deflated")
             # A hidden file, such as .git/config, could make another program run something.

@@ -59,7 +59,7 @@ class TrialSetup:
 
 @dataclasses.dataclass(frozen=True)
 class TrialRunner:
-    """A unit on a bench. A proposer is shown training tasks, and the gate takes none of those."""
+    """Runs a unit's attempts and trials. Proposers see only training tasks, and trials use none."""
 
     store: UnitStore
     setup: TrialSetup
@@ -72,7 +72,7 @@ class TrialRunner:
         return run_name(self.setup.model_digest, self.setup.settings_digest)
 
     def attempt(self) -> Attempt:
-        """The working harness on some training tasks."""
+        """Runs the working harness on some training tasks."""
         incumbent, ledger = self.store.incumbent(), self.store.ledger
         shard, _ = self._seen("attempt", incumbent, None, self._seen_tasks(incumbent), 1)
         attempt = Attempt(incumbent.digest, self.run, shard)
@@ -81,7 +81,7 @@ class TrialRunner:
         return attempt
 
     def screen(self, candidate: Candidate) -> Evidence:
-        """On the attempt's own tasks and seeds, which costs the gate nothing."""
+        """Tries a candidate on the attempt's tasks and seeds, which uses up no held-out task."""
         material, incumbent = self.store.material(candidate), self.store.incumbent()
         tasks = self._seen_tasks(incumbent)
         evidence, pairs = self._beside("screen", candidate, material, incumbent, tasks, 1)
@@ -92,7 +92,7 @@ class TrialRunner:
         return evidence
 
     def try_out(self, candidate: Candidate) -> Evidence:
-        """The regression cases and, if it keeps them, the gate. It decides nothing."""
+        """Runs the regression cases and, if they hold, the gate. The caller then decides."""
         material, incumbent = self.store.material(candidate), self.store.incumbent()
         if material == incumbent:
             folder = self.store.unit.candidate_folder(candidate.id)
@@ -103,13 +103,13 @@ class TrialRunner:
         return candidate.evidence
 
     def standing(self, candidate: Candidate) -> Evidence | None:
-        """Its evidence from the gate, if nothing has changed since."""
+        """The candidate's evidence from the gate, if nothing has changed since."""
         binding = self._binding(self.store.material(candidate), self.store.incumbent())
         found = candidate.evidence
         return found if found and found.trial and found.trial == self._trial_of(binding) else None
 
     def tried(self) -> set[str]:
-        """The incumbent, those before it, and what was run against it, for the same question."""
+        """The digests of past and present incumbents, and of what was tried against this one."""
         now = self._binding(incumbent := self.store.incumbent(), incumbent)
         bindings = [
             found.binding
@@ -122,7 +122,7 @@ class TrialRunner:
         return {now.incumbent, *tried, *(each.incumbent for each in bindings)}
 
     def fresh_tasks(self) -> list[int]:
-        """For the next trial. An interval tells of its tasks, so none is ever used again."""
+        """Picks unseen tasks for the next trial. A result leaks its tasks, so none is reused."""
         wanted, held_out = self.rules.gate_tasks, self.setup.tasks.held_out
         number = len(self.store.ledger.trials) + 1
         nulls = [0.0] if self.rules.target == "reward" else [0.0, -self.rules.margin]
@@ -198,7 +198,7 @@ class TrialRunner:
         return Evidence("gate", binding, self.run, [name], found, objection, number, trial.rules)
 
     def _check_it_runs(self, candidate: Candidate, harness: Harness) -> None:
-        """On a few training tasks, so that a slip in a script does not cost a trial."""
+        """Runs a few training tasks first, so that a slip in a script does not cost a trial."""
         self._note(tasks := self.setup.tasks.train[:_CHECKED_TASKS])
         seeded = [(task, derive_seed(task.id, 0)) for task in tasks]
         episodes = self.setup.sample("check", [Job(task, harness, seed) for task, seed in seeded])
@@ -210,7 +210,7 @@ class TrialRunner:
             )
 
     def _trial_of(self, binding: Binding) -> int | None:
-        """The same question gets the same trial, under whatever name or seed it is asked again."""
+        """Finds an earlier trial of the same comparison, so a new name or seed cannot repeat it."""
         for number, trial in enumerate(self.store.ledger.trials, 1):
             if (trial.binding, trial.rules) == (binding, self.rules):
                 ids, content = digests_at(trial.held_out, self.setup.tasks.held_out)
@@ -246,7 +246,8 @@ class TrialRunner:
         seeded = [(task, derive_seed(task.id, n)) for task in tasks for n in range(repeats)]
         about = digest(material.digest, self.setup.tasks_digest, [seed for _, seed in seeded])
         name, run, now = f"{stage}-{about[:10]}", self.store.run(self.run), contents(tasks)
-        if is_complete(run.shard(name)):  # of tasks made on demand, `about` covers only a sample
+        # For tasks made on demand, `about` covers only a sample, so compare each task too.
+        if is_complete(run.shard(name)):
             stored = [each.task_digest for each in self.store.episodes(self.run, name)[::repeats]]
             if any(stored) and stored != now:
                 name = f"{stage}-{digest(about, now)[:10]}"
@@ -274,7 +275,7 @@ class TrialRunner:
             )
 
     def _seen_tasks(self, incumbent: Material) -> list[Task]:
-        """Others for each incumbent, whose score on those that chose it is too high."""
+        """Draws new tasks for each incumbent, which scores too high on those that selected it."""
         if not (train := self.setup.tasks.train):
             raise InputError(f"{self.store.tasks_spec()}: every task is held out, so none is seen")
         rng = random.Random(derive_seed(self.seed, incumbent.digest))

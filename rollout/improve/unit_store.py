@@ -55,7 +55,7 @@ def is_new(path: Path) -> bool:
 
 
 def is_half_made(path: Path) -> bool:
-    """`create_unit` was cut short here, and may start again."""
+    """Whether `create_unit` was cut short in this folder, and so may start again."""
     return (path / _BEGUN).is_file() and path / MANIFEST not in list(files_in(path))
 
 
@@ -76,7 +76,8 @@ def create_unit(path: Path, material: Material, tasks: str) -> None:
         f"tasks = {json.dumps(source)}\n"
     )
     write_whole(path / _BEGUN, manifest.encode())
-    (path / _BEGUN).replace(path / MANIFEST)  # last, as it makes the folder a unit
+    # This comes last, since the manifest is what makes the folder a unit.
+    (path / _BEGUN).replace(path / MANIFEST)
 
 
 @dataclasses.dataclass
@@ -84,7 +85,7 @@ class UnitStore:
     unit: Unit
     ledger: Ledger
     named_tasks: str = ""
-    """What the user named in place of the unit's own."""
+    """The tasks that the user named in place of the unit's own."""
     _loaded: dict[bool, TaskSet] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -94,7 +95,7 @@ class UnitStore:
     @classmethod
     @contextlib.contextmanager
     def claimed(cls, path: Path, tasks: str = "") -> Iterator[Self]:
-        Unit.open(path)  # or the lock's file could be a link
+        Unit.open(path)  # This refuses links first, since the lock's file could be one.
         with locked(path, path):
             yield cls.read(path, tasks)
 
@@ -122,13 +123,13 @@ class UnitStore:
         return digest(source_digest(self.tasks_spec(), self.unit), self.unit.text(REGRESSION))
 
     def tasks(self, judging: JudgeConfig) -> TaskSet:
-        """Loaded once. Which tasks there are depends only on whether there is a judge."""
+        """Loads the tasks once. Only whether there is a judge changes which tasks there are."""
         if (judged := bool(judging.judge_url)) not in self._loaded:
             self._loaded[judged] = load_tasks(self.tasks_spec(), judging)
         return self._loaded[judged]
 
     def tasks_digest(self, judging: JudgeConfig) -> str:
-        """That of the tasks' files, for as long as those give the tasks that they first gave."""
+        """The digest of the tasks' files, changed if those files come to give other tasks."""
         files, first = self.sources_digest(), self.ledger.contents
         content = loaded_digest(self.tasks_spec(), self.tasks(judging))
         if files not in first:
@@ -136,7 +137,7 @@ class UnitStore:
         return files if first[files] == content else digest(files, content)
 
     def _holds_by_ids(self, files: str, judging: JudgeConfig) -> bool:
-        """Whether the evidence that has no digest of content can be taken to be of these tasks."""
+        """Whether evidence that was stored without a digest of content is about these tasks."""
         if not self.ledger.seen or (self.ledger.contents and not self._trials_on(files)):
             return True
         log.warning(
@@ -152,7 +153,7 @@ class UnitStore:
         return [each for each in self.ledger.trials if each.binding.tasks == files]
 
     def _judging(self, binding: Binding) -> JudgeConfig:
-        """That of the evidence's run, so that its tasks load without the flags. It is not asked."""
+        """The judge of the evidence's run, which lets its tasks load. No request is sent to it."""
         flags = self.run(run_name(binding.model, binding.settings)).settings("improve")
         return JudgeConfig(judge_url=flags["judge_url"], judge_model=flags["judge_model"])
 
@@ -170,7 +171,7 @@ class UnitStore:
     def add(
         self, material: Material, proposer: str, diagnosis: str, cites: Sequence[str]
     ) -> Candidate:
-        """A whole copy, so that nothing done to it touches the working harness. Then `save`."""
+        """Adds a candidate as a full copy, apart from the working harness. Call `save` after."""
         number = max((each.id for each in self.ledger.candidates), default=0) + 1
         while (folder := self.unit.candidate_folder(number)).exists():
             number += 1
@@ -180,7 +181,7 @@ class UnitStore:
         return added
 
     def candidate(self, number: int) -> Candidate:
-        """One that is still open."""
+        """The open candidate with this number."""
         found = next((each for each in self.ledger.candidates if each.id == number), None)
         if not found:
             known = ", ".join(str(e.id) for e in self.ledger.candidates if e.decision == "open")
@@ -196,14 +197,14 @@ class UnitStore:
         now = {"candidate": material.digest, "incumbent": self.incumbent().digest, **model}
         if self.named_tasks or self.unit.manifest.tasks:
             now["tasks"] = self.tasks_digest(judging := self._judging(binding))
-            # Of tasks made on demand that digest covers only a sample.
+            # For tasks made on demand, that digest covers only a sample, so check the trial's own.
             held_out = self.tasks(judging).held_out
             if trial and trial.contents not in ("", digests_at(trial.held_out, held_out)[1]):
                 now["tasks"] = ""
         return [name for name, value in now.items() if getattr(binding, name) != value]
 
     def promote(self, candidate: Candidate, rules: GateConfig, **model: str) -> None:
-        """Judges the trial again from its episodes. The version is whole before it is named."""
+        """Judges the trial again from its episodes, then writes the version before recording it."""
         place, material = f"candidate {candidate.id}", self.material(candidate)
         number = candidate.evidence and candidate.evidence.trial
         if not number or not 1 <= number <= len(self.ledger.trials):
@@ -224,7 +225,7 @@ class UnitStore:
         if not passes(compare(self.trial_pairs(number), trial.rules), number):
             raise InputError(f"{place}: did not pass the gate")
         version = max((each.number for each in self.ledger.promotions), default=1) + 1
-        # A kill may have left this very version, not yet in the ledger. Any other is kept.
+        # A killed run may have written this same version already. Any other folder is kept.
         while (folder := self.unit.version_folder(version)).exists():
             if Material.read(folder) == material:
                 break
@@ -238,7 +239,7 @@ class UnitStore:
         self.save()
 
     def roll_back(self, version: int = 0) -> None:
-        """To any version that was ever the working one; by default, to this one's parent."""
+        """Goes back to any earlier working version; by default, to the present one's parent."""
         parents = {each.number: each.parent for each in self.ledger.promotions}
         if not (version := version or parents.get(self.ledger.version, 0)):
             raise InputError(f"{self.unit.path}: version 1 has none before it")
@@ -258,7 +259,8 @@ class UnitStore:
         if candidate.decision == "open":
             trial = dict(enumerate(self.ledger.trials, 1)).get(evidence.trial or 0)
             void = ["candidate"]
-            with contextlib.suppress(InputError):  # either may be halfway through an edit
+            # The candidate or the tasks may be halfway through an edit.
+            with contextlib.suppress(InputError):
                 material, void = self.material(candidate), ["tasks"]
                 void = self.changes(evidence.binding, trial, material)
         return row | {

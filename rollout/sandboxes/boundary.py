@@ -8,7 +8,7 @@ from whiffletree.harness_space.sandbox import FileError, Outcome
 TIMED_OUT = 124
 KILLED = 137
 CUT = "[... cut ...]"
-"""With no line break beside it, so that part of a line never passes for a whole one."""
+"""Marks cut output. It has no line break, so that half a line never passes for a whole one."""
 _LONGEST_PATH = 4096
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",  # PyTorch and `nproc` read it too.

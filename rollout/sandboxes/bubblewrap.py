@@ -35,7 +35,8 @@ _PACKAGES = {
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 _SYSTEM_SETTINGS = ("/etc/alternatives", "/etc/ld.so.cache")
 _NOBODY = 65534
-_STAGE = "/sys"  # Always there and never a source; what is mounted on it stays private.
+# This folder always exists and is never mounted from, and mounts on it stay private.
+_STAGE = "/sys"
 _LONGEST_ARGUMENT = 2**17 - 1  # Linux's MAX_ARG_STRLEN.
 _FILE_SECONDS = 60.0
 _LISTED_BYTES = 2**26
@@ -86,7 +87,7 @@ def _find(program: str) -> str:
 
 
 def _writable_folders(workspace: str, home: str) -> list[str]:
-    """Parents first. Each is a mount point, which a command cannot swap for a link."""
+    """Lists parents first. Each becomes a mount point, which a command cannot swap for a link."""
     folders = {"/tmp", "/dev/shm", home, workspace}
     for folder in (home, workspace):
         above = [str(parent) for parent in PurePosixPath(folder).parents]
@@ -217,7 +218,7 @@ class _Bubblewrap:
                 raise
             if reply is None:  # Commands cannot see the supervisor, so this is not their doing.
                 raise _failure(_last_line(await self._errors.read()) or "the supervisor died")
-            self._reply = None  # It holds the output.
+            self._reply = None  # This frees the output.
             waiting.give_back(reply.spared)
             return reply
 

@@ -7,7 +7,7 @@ import msgspec
 
 
 class Container(msgspec.Struct, frozen=True):
-    """A field left at None takes its value from `Limits`, or from the image."""
+    """A field that is None takes its value from `Limits`, or from the image."""
 
     image: str | Path
     """An image's name, or a folder with a Dockerfile."""

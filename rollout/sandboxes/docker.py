@@ -66,7 +66,7 @@ class _Unusable(Exception):
 
 
 class DockerSandbox:
-    """A `Sandbox`, and beyond that what a task's own set-up and verifier need."""
+    """A `Sandbox`, with the further methods that a task's own set-up and verifier need."""
 
     def __init__(
         self, handle: Handle, workspace: str, limits: Limits, user: str, room: int
@@ -76,7 +76,7 @@ class DockerSandbox:
         """Who runs commands, and reads and writes files."""
         self.image_user = user
         self.image_folders: set[str] = set()
-        """Where a task's set-up notes what the image had before the agent came."""
+        """The folders that the image had before the agent ran, as noted by a task's set-up."""
         self.expires = time.time() + limits.container_seconds
         self.limits = limits
         self._handle = handle
@@ -143,7 +143,7 @@ class DockerSandbox:
         self._programs, self._room = programs, self._room + programs.size
 
     async def watch_disk(self) -> None:
-        """Most of the engine's storage drivers take no quota, so it is asked again and again."""
+        """Polls the container's size, since most storage drivers cannot enforce a quota."""
         pause = _DISK_SECONDS
         with suppress(InfrastructureError):  # The next command meets it too.
             while not self._wrecked:
@@ -159,15 +159,15 @@ class DockerSandbox:
                 await self._stop()
 
     async def upload(self, folder: str, entries: Iterable[Upload]) -> None:
-        """Through the engine, as root."""
+        """Writes the files through the engine, as root."""
         await self._transfer(folder, lambda: self._handle.upload(folder, entries))
 
     async def download(self, path: str, most: int) -> bytes | None:
-        """Through the engine, as root. A link or a folder is empty; what is missing is None."""
+        """Reads through the engine, as root. A link or folder is empty; a missing path is None."""
         return await self._transfer(path, lambda: self._handle.download(path, most))
 
     async def list_workspace(self, visit: Visit) -> bool:
-        """Through the engine, since the agent may have replaced any program inside."""
+        """Lists through the engine, since the agent may have replaced any program inside."""
 
         def read() -> bool:
             with self._handle.archive(self.workspace) as archive:
@@ -299,7 +299,7 @@ class DockerSandbox:
             raise _Unusable(self._wrecked)
 
     def _blaming[T](self, work: Callable[[], T]) -> T:
-        """No command can remove its container or stop the engine. It can cause anything else."""
+        """Blames an engine error on the agent, unless the container or the engine is gone."""
         try:
             return work()
         except ENGINE_ERRORS as error:

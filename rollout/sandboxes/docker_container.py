@@ -61,7 +61,7 @@ class Handle:
         self.name = f"whiffletree-{uuid.uuid4().hex}"
         self.running = False
         self._engine = engine
-        self._changing = threading.Lock()  # So that a removal waits for a creation under way.
+        self._changing = threading.Lock()  # It makes a removal wait for a creation.
         self._removed = False
         _live.add(self)
 
@@ -146,7 +146,7 @@ class Handle:
         )
 
     def upload(self, folder: str, entries: Iterable[Upload]) -> None:
-        """In order. Each entry replaces what is at its path, unless both are folders."""
+        """Uploads in order. Each entry replaces what is at its path, unless both are folders."""
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as archive:
             for entry in entries:
@@ -162,7 +162,7 @@ class Handle:
             api.put_archive(self.name, folder, packed)
 
     def added(self) -> list[str]:
-        """The paths that its image lacks."""
+        """The paths in the container that its image lacks."""
         with self._engine.client() as api:
             return [each["Path"] for each in api.diff(self.name) or () if each["Kind"] == _ADDED]
 

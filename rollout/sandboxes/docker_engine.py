@@ -35,7 +35,7 @@ def explain(error: BaseException) -> str:
 
 
 def in_thread[T](work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """A pool would cap the commands that run at once, and hold up an exit for a long build."""
+    """Uses a new thread, since a pool would cap the commands and delay an exit during a build."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -86,7 +86,7 @@ def _place() -> str:
 
 
 class Engine:
-    """The one that DOCKER_HOST names, or else the current context."""
+    """The Docker engine that DOCKER_HOST names, or else that of the current context."""
 
     def __init__(self) -> None:
         self._address = _address()
@@ -97,7 +97,7 @@ class Engine:
         self.remove_abandoned()
 
     def client(self) -> docker.APIClient:
-        """One for each use: a shared client closes connection pools that other threads hold."""
+        """Makes a new client, since a shared one closes connections that other threads hold."""
         return docker.APIClient(version=self._version, timeout=ENGINE_SECONDS, **self._address)
 
     def remove_abandoned(self) -> None:
@@ -143,7 +143,7 @@ def owner_labels(expires: float) -> dict[str, str]:
 
 
 def _host() -> str:
-    """Where process ids mean the same. Runs in two containers may share a name and an engine."""
+    """Names the host and its PID namespace, since two containers may share a host name."""
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()

@@ -29,7 +29,7 @@ from whiffletree.rollout.sandboxes.docker_engine import (
 
 _BUILT = "whiffletree-task"
 _STARTING_SECONDS = 600
-"""An image used since may be about to get its container."""
+"""An image that was used this recently is never removed, since a container may be starting."""
 
 
 type Image = dict[str, Any]
@@ -39,14 +39,14 @@ _guard = threading.Lock()
 
 
 async def find_image(engine: Engine, container: Container, limits: Limits) -> Image:
-    """The engine's description of it. Callers that come at once share one build or pull."""
+    """Describes the image, after building or pulling it once for all concurrent callers."""
     source, offline = container.image, limits.docker_network == "never"
 
     def provide() -> Image:
         try:
             with engine.client() as api:
                 try:
-                    if isinstance(source, Path):  # The time of its tag is that of its last use.
+                    if isinstance(source, Path):  # Tagging it again records when it was last used.
                         api.tag(name, _BUILT, name.partition(":")[2])
                     return _describe(api, name)
                 except docker.errors.NotFound:

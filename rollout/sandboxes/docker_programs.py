@@ -37,7 +37,7 @@ show /etc ld.so.preload"""
 
 
 class Programs:
-    """Read from a container in which no agent has run. Its calls block."""
+    """The programs of a container in which no agent has run yet. Its methods block."""
 
     def __init__(self) -> None:
         self._reading = threading.Lock()
@@ -89,7 +89,7 @@ class Programs:
         return is_hook and (workspace == "/" or not PurePosixPath(path).is_relative_to(workspace))
 
     def _keep(self, path: str, handle: Handle, archive: tarfile.TarFile) -> str:
-        """Adds each folder and link on the way too. Returns where the path really leads."""
+        """Archives the path with each folder and link on its way. Returns where it really leads."""
         reached, ahead, links = "/", _parts(path), 0
         while ahead and links < _MOST_LINKS:
             step, ahead = posixpath.normpath(posixpath.join(reached, ahead[0])), ahead[1:]

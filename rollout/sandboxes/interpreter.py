@@ -67,7 +67,7 @@ class Response(msgspec.Struct, frozen=True):
     outcome: Outcome
     data: bytes = b""
     disk: dict[str, Inode | None] | None = None
-    """None if the files stay as they were. So is each entry that the request already had."""
+    """None if no file changed. An entry is None if the request already had it."""
 
 
 def new_file(data: bytes) -> Inode:

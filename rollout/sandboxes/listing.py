@@ -9,7 +9,7 @@ _MOST_ENTRIES = 20_000
 
 
 def visit_archive(archive: tarfile.TarFile, visit: Visit, most_bytes: int) -> bool:
-    """Of a streamed archive that holds one folder. Returns whether it was read to its end."""
+    """Visits the files of a streamed archive of one folder. Returns whether it reached the end."""
     sizes: dict[str, int] = {}
     for count, member in enumerate(archive):
         if count == _MOST_ENTRIES or member.offset_data + member.size > most_bytes:

@@ -29,7 +29,8 @@ DISK = "/dev/shm"
 _MOST_FILES = 100_000
 _OWN_PROCESSES = 4  # unshare, this one, and two of bwrap count against the process limit.
 _WATCH_SECONDS = 0.02
-_MOST_STRETCH = 20  # A command can also make itself wait, with the lowest priority.
+# This caps the time given back, since a command can make itself wait with a low priority.
+_MOST_STRETCH = 20
 ETC = {
     "passwd": "agent:x:1000:1000::{home}:/bin/bash\n",
     "group": "agent:x:1000:\n",

@@ -32,7 +32,7 @@ def give_back(seconds: float) -> None:
 
 
 async def run_out(clock: Clock) -> None:
-    """Returns when the time is up. A blocked event loop, as by another's verifier, stops it."""
+    """Returns when the time is up. Time in which the event loop was blocked does not count."""
     now, ended = asyncio.get_running_loop().time, asyncio.create_task(clock.run_out())
     try:
         while clock.left > 0:

@@ -111,7 +111,7 @@ class _Trajectory:
 
 
 def to_trajectory(episode: Episode, name: str, model: str | None = None) -> Json:
-    """Main calls are the steps. Every other call is in one of the embedded trajectories."""
+    """The main calls become the steps, and every other call goes in an embedded trajectory."""
     calls, main = episode.calls, _Trajectory(episode.calls)
     sides: dict[str, _Trajectory] = {}
     ends: dict[tuple[str, int | None], _Trajectory] = {}
@@ -190,7 +190,7 @@ def export_trajectories(run: RunFolder, out: Place) -> int:
 
 
 def _is_finished(shard: Place) -> bool:
-    """A run that is going on, or was killed, may have one that is not."""
+    """Warns of a shard that a live or killed run has not finished."""
     if is_complete(shard):
         return True
     log.warning("%s is left out: it was never finished", shard)

@@ -1,4 +1,7 @@
-"""One line of a flag file, read and written. Any value that is written reads back the same."""
+"""Reads and writes a line of a flag file, so that any value reads back the same.
+
+absl's own flag files have no quoting, so they lose line breaks and trailing spaces.
+"""
 
 import contextlib
 import re
@@ -33,7 +36,7 @@ def read_line(line: str) -> tuple[str, str | None] | None:
 
 
 def write_line(name: str, value: str) -> str:
-    """With no more quoting than the value needs."""
+    """Quotes the value only as much as it needs."""
     for line in f"--{name}={value}", f"--{name}='{value}'":
         with contextlib.suppress(ValueError):
             if line.isprintable() and read_line(line) == (f"--{name}", value):

@@ -39,7 +39,7 @@ def locked(folder: Path, run: object) -> Iterator[None]:
 class _Term(msgspec.Struct, frozen=True):
     host: str
     machine: str
-    """Random, and kept beside that machine's lock."""
+    """A random id of the machine, which is kept beside its lock."""
     beats: int = 0
     released: bool = False
 
@@ -116,7 +116,7 @@ class Lease:
         self._renewed = time.time()
 
     def _is_from_here(self, term: _Term) -> bool:
-        """Then its process is dead, or we would not have this machine's lock."""
+        """If the term is this machine's, its process is dead, since we hold the machine's lock."""
         return (term.host, term.machine) == (self._term.host, self._term.machine)
 
     def _renew(self, released: bool = False) -> None:

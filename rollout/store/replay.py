@@ -14,7 +14,7 @@ from whiffletree.rollout.tree import build_tree, calls_of
 
 
 class StoredBatches:
-    """A batch is a step of `collect` or `train`, or so many groups of the episodes of `serve`."""
+    """A batch is one step of `collect` or `train`, or `groups_per_step` groups from `serve`."""
 
     def __init__(
         self,

@@ -45,7 +45,7 @@ _WHEN_ABSENT = {
     "loss": "clipped",
     "advantage": "standardised",
 }
-"""How a run was trained whose settings lack these flags. A resume must not change them unseen."""
+"""The values that apply to a run stored without these flags, so a resume checks them too."""
 
 
 class _Stamp(msgspec.Struct):
@@ -55,7 +55,7 @@ class _Stamp(msgspec.Struct):
     finished: list[int] = []
     """The steps at which earlier commands finished it."""
     rules: int = 1
-    """Those under which it began, and which it keeps."""
+    """The version of the training rules that the run began under, and keeps when resumed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,7 +121,7 @@ class RunFolder:
         """All of the model but its weights, so that an export needs no hub."""
         self.reference = self.path / "reference"
         self.events = self.local / "events"
-        """Copied to a bucket with each heartbeat."""
+        """TensorBoard's events. For a run in a bucket, they are uploaded with each heartbeat."""
         self.metrics = Log(self.path / "metrics.jsonl", self.check_held)
         self.evaluations = Log(self.path / "evaluations.jsonl", self.check_held)
         self._shards = self.path / "shards"
@@ -136,7 +136,7 @@ class RunFolder:
         return self._shards / f"{name}.zarr"
 
     def shard_names(self) -> list[str]:
-        """Of the shards that are complete, sorted."""
+        """The sorted names of the complete shards."""
         return [name for name in self.begun_shard_names() if is_complete(self.shard(name))]
 
     def begun_shard_names(self) -> list[str]:
@@ -180,7 +180,7 @@ class RunFolder:
         return sorted(steps.union(stamp.finished))
 
     def has_first_rules(self) -> bool:
-        """Such a run splits its tasks by id and, with `--shards`, repeats and imitates them all."""
+        """Rules 1 split tasks by id, and make `--shards` repeat and imitate every episode."""
         return self.is_begun() and self._read_stamp().rules == 1
 
     def is_begun(self) -> bool:
@@ -284,7 +284,7 @@ class RunFolder:
                 self._copied_sizes[name] = size
 
     def _take_up(self, verb: str, given: Mapping[str, Any], may_change: Collection[str]) -> bool:
-        """Other settings are refused or, if there is nothing yet to lose, start it over: False."""
+        """Whether the run resumes. Changed settings restart an empty run, and otherwise raise."""
         stored: dict[str, Any] = _WHEN_ABSENT | self.settings(verb)
         if "train_summaries" in stored:
             stored["train_roles"] = roles_for(stored["train_summaries"])
@@ -292,14 +292,15 @@ class RunFolder:
             f"--{name}={stored[name]} (now {value})"
             for name, value in given.items()
             if name not in may_change and stored.get(name, value) != value
-            if (name, value) != ("max_reply_tokens", 0)  # which was left to suit the model
+            # 0 leaves the limit to the model's default.
+            if (name, value) != ("max_reply_tokens", 0)
         ]
         if changes:
             self._start_over(f"holds a run with {', '.join(changes)}; use another --run_dir")
         return not changes
 
     def _start_over(self, refusal: str) -> None:
-        """Raises if the run has any work but a base evaluation."""
+        """Clears the base evaluation, or raises `refusal` if the run has done more than that."""
         kept = (self.checkpoints, self.export) if self.verb() == "train" else (self._shards,)
         if any(map(names_in, kept)) or self.metrics.read():
             raise InputError(f"{self.path}: {refusal}")

@@ -26,7 +26,7 @@ class _Exported(msgspec.Struct):
 
 
 def saved_steps(checkpoints: Place) -> list[int]:
-    """Those with a whole checkpoint, ascending."""
+    """The steps that have a complete checkpoint, ascending."""
     names = [name for name in names_in(checkpoints) if name.isdecimal()]
     return sorted(int(name) for name in names if COMMITTED in names_in(checkpoints / name))
 

@@ -29,7 +29,7 @@ class Broken(msgspec.Struct, frozen=True):
     id: str
     error: str
     left_out: bool = False
-    """It is sound, but cannot run here, so training goes on without it."""
+    """Whether the task is valid but cannot run here, so that training goes on without it."""
 
 
 type Entry = Loaded | Broken
@@ -107,7 +107,7 @@ def refuse_oversize(path: Path, size: int) -> None:
 
 
 def refuse_bad_paths(paths: Iterable[str], field: str) -> None:
-    """Each must name a file of its own inside the workspace."""
+    """Refuses any path that is not a distinct file inside the workspace."""
     seen: set[PurePosixPath] = set()
     for text in paths:
         path = PurePosixPath(text)

@@ -52,7 +52,7 @@ def read_harbor(path: Path) -> Iterator[Entry]:
 
 
 def _list_folders(root: Path) -> list[Path]:
-    """One with an instruction and no task.toml is listed too, so that it gets reported."""
+    """Also lists a folder that has an instruction but no task.toml, so that it is reported."""
     if os.path.exists(root / _CONFIG):
         return [root]
     found = [*root.glob(f"*/{_CONFIG}"), *root.glob("*/instruction.md")]
@@ -143,7 +143,7 @@ def _read_instruction(path: Path) -> str:
 
 
 def _uploads(task: Path, *folders: Path) -> tuple[Path, ...]:
-    """Those that exist, once each is known to be safe to copy into a container."""
+    """The folders that exist, after checking that each is safe to copy into a container."""
     found = tuple(folder.absolute() for folder in dict.fromkeys(folders) if folder.is_dir())
     for folder in found:
         paths = list(folder.rglob("*"))

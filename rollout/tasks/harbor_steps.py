@@ -111,7 +111,7 @@ class HarborStep(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _emptied(folder: str, mode: int = 0o777) -> list[Upload]:
-    """A file replaces the folder and a folder the file, so the agent's `rm` is not needed."""
+    """Empties a folder by uploading a file over it and then a folder, without trusting `rm`."""
     return [Upload(folder, b""), Upload(folder, mode=mode)]
 
 
@@ -146,7 +146,7 @@ def _entries(folders: tuple[Path, ...], target: str) -> Iterator[Upload]:
     if target != ".":
         yield Upload(target)
     for folder in folders:
-        folder.stat()  # A folder that has gone is not an empty one.
+        folder.stat()  # This raises if the folder has gone, which would look empty below.
         for path in sorted(folder.rglob("*")):
             name = posixpath.join(target, *path.relative_to(folder).parts)
             if path.is_dir():

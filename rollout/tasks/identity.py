@@ -1,4 +1,4 @@
-"""Knows a task by its content, whatever its id and wherever its files lie.
+"""Identifies a task by its content, whatever its id and wherever its files lie.
 
 Stored runs hold these digests, so what goes into one must not change between releases.
 """
@@ -30,12 +30,12 @@ class Digests:
         self._seen: dict[int, tuple[object, bytes]] = {}
 
     def content(self, task: Task) -> str:
-        """What the task asks, and the data by which it is graded. Code is not included."""
+        """A digest of what the task asks and of the data that grades it, but not of any code."""
         fields = {k: v for k, v in _set_fields(task).items() if k not in _NOT_CONTENT}
         return self._of(fields, 0, True).hex()[:16]
 
     def question(self, task: Task) -> int:
-        """The same for two tasks that the agent could not tell apart."""
+        """A hash that is equal for two tasks that the agent could not tell apart."""
         said = [each.content for each in task.messages if each.role != "system"] or [task.prompt]
         asked = " ".join(said).removesuffix(ASK_FOR_BOX).removesuffix(ASK_FOR_TAG)
         steps = [(step.prompt, step.prepare) for step in task.steps]
@@ -59,7 +59,8 @@ class Digests:
         of = functools.partial(self._of, depth=depth, ours=ours)
         if isinstance(value, JudgeConfig):  # Its address may change.
             return []
-        if isinstance(value, Path):  # One of the user's own could be a log that grows.
+        # A path in a user's object is skipped, since it could be a log that grows.
+        if isinstance(value, Path):
             return _files(value) if ours else []
         if isinstance(value, Mapping):
             return sorted(of(key) + of(each) for key, each in value.items())
@@ -76,7 +77,7 @@ def content_digest(task: Task) -> str:
 
 
 def digest_of_all(tasks: Sequence[Task]) -> str:
-    """Of tasks made on demand, a sample and the `digest` of their source stand for all."""
+    """A digest of a set. Tasks made on demand are covered by a sample and their source's digest."""
     stride = 1 if isinstance(tasks, list | tuple) else max(1, len(tasks) // _SAMPLED)
     digests, looked_at = Digests(), (tasks[at] for at in range(0, len(tasks), stride))
     each = [task.digest or digests.content(task) for task in looked_at]
@@ -85,14 +86,14 @@ def digest_of_all(tasks: Sequence[Task]) -> str:
 
 
 def question_key(asked: str) -> int:
-    """64 bits of what is asked, white space and the composing of accents aside."""
+    """A 64-bit hash of the question that ignores white space and how accents are encoded."""
     asked = unicodedata.normalize("NFC", asked).replace("\N{NO-BREAK SPACE}", " ")
     text = b" ".join(asked.strip().encode(errors="replace").split())
     return int.from_bytes(hashlib.sha256(text).digest()[:8])
 
 
 def _set_fields(value: msgspec.Struct) -> dict[str, object]:
-    """Without those at their default, so that a field can be added."""
+    """The fields that differ from their defaults, so that adding a field changes no digest."""
     names, defaults = value.__struct_fields__, value.__struct_defaults__
     unset = dict(zip(reversed(names), reversed(defaults), strict=False))
     held = msgspec.structs.asdict(value)

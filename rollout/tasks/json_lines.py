@@ -75,7 +75,7 @@ class _DeclaredChecks(msgspec.Struct, frozen=True):
 
 
 class _Judged(msgspec.Struct, frozen=True):
-    """The judge's score, scaled by that of the checks. It is not asked about work that failed."""
+    """The judge's score times that of the checks. Work that fails the checks is not judged."""
 
     checks: _DeclaredChecks
     rubric: Rubric
@@ -114,7 +114,7 @@ def _decode(text: str) -> dict[str, Any]:
 
 
 def _without_extras(fields: dict[str, Any]) -> dict[str, Any]:
-    """A key that is not ours is the user's own, unless it looks like one of ours that is absent."""
+    """Drops unknown keys, but refuses one that looks like a misspelling of a missing key."""
     absent = tuple(key for key in _Line.__struct_fields__ if key not in fields)
     for key in sorted(fields.keys() - set(_Line.__struct_fields__)):
         if _is_near_miss(key.lower(), absent):

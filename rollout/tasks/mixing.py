@@ -61,7 +61,7 @@ class Mixture(OnDemand):
         return str([(*source[:2], digest_of_all(tasks)) for source, tasks in self.parts])
 
     def turn(self, visit: int) -> tuple[int, int]:
-        """Whose turn it is, and how many that source has had. Any stretch follows the weights."""
+        """The source of this visit, and how many it has had before. Sources alternate by weight."""
         lap, number = divmod(visit, len(self._turns))
         at, earlier = self._turns[number]
         return at, lap * self._shares[at] + earlier
@@ -91,7 +91,7 @@ def read_mix(path: Path) -> list[TaskSource]:
 
 
 def _beside(mix: Path, spec: str) -> str:
-    """A path is taken from the mix's own folder, if something is there."""
+    """Resolves a path against the mix's own folder, if something exists there."""
     first = re.split(r":(?=\w)", spec)[0]
     return os.path.join(mix.parent, spec) if first and (mix.parent / first).exists() else spec
 
@@ -99,7 +99,7 @@ def _beside(mix: Path, spec: str) -> str:
 def without_twins(
     train: Sequence[Task], held_out: Iterable[Sequence[Task]], name: str
 ) -> Sequence[Task]:
-    """Tasks that a user's code or our generator makes on demand are not compared."""
+    """Drops training tasks that equal a held-out one. Tasks made on demand are not compared."""
     twins = np.isin(_keys(train), np.concatenate([_keys(tasks) for tasks in held_out]))
     if not twins.any():
         return train

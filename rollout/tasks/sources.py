@@ -116,7 +116,7 @@ def _load(
 
 
 def _is_large(found: _Found) -> bool:
-    """One table is read whole, and split by its ids."""
+    """Whether rows stay on disk. A single table is instead read whole and split by its ids."""
     return isinstance(found, _Data) and not (len(found.parts) == 1 and found.parts[0].is_table)
 
 
@@ -126,7 +126,7 @@ def _entries(found: _Found) -> Iterator[Entry]:
 
 
 def _all_of(found: _Found, to_train_on: bool = False) -> Sequence[Task]:
-    """To train on, without those that say of themselves that they are held out."""
+    """Every task found. With `to_train_on`, tasks marked as held out are left out."""
     if _is_large(found):
         rows = RowTasks(*found)
         return rows.where(~rows.marked("held_out")) if to_train_on else rows
@@ -141,7 +141,7 @@ def _all_of(found: _Found, to_train_on: bool = False) -> Sequence[Task]:
 def _find_both(
     spec: str, more: Mapping[str, object], judging: JudgeConfig
 ) -> tuple[_Found | None, _Found | None]:
-    """What is trained on, and what is named as held out."""
+    """Finds the tasks to train on, and those that the spec names as held out."""
     parted = None if os.path.exists(_path(spec)) else _WITH_OPTIONS.fullmatch(spec)
     location, text = parted.groups("") if parted else (spec, "")
     options = to_options({**parse_options(text, location), **more}, location)
@@ -193,7 +193,7 @@ def _read_tasks(path: Path, options: DataOptions, judging: JudgeConfig) -> Itera
     if os.path.isdir(path):
         from whiffletree.rollout.tasks.harbor import (
             is_harbor,
-            read_harbor,  # which imports Docker
+            read_harbor,  # It is imported late, since it loads Docker's SDK.
         )
 
         if is_harbor(path):

@@ -1,4 +1,4 @@
-"""Parts tasks into those to train on and those held out, with equal tasks on one side."""
+"""Splits tasks into training and held-out ones, keeping duplicates on the same side."""
 
 import collections
 import logging

@@ -36,7 +36,7 @@ def list_entries(
     most: int | None = None,
     choose: Callable[[int], Iterable[int]] = range,
 ) -> Iterator[Entry]:
-    """Of a sequence that makes its tasks on demand, looks at the first `most`, or those chosen."""
+    """Checks every task of a list. Of tasks made on demand, it checks those that `choose` picks."""
     parts: dict[Split | None, Sequence[object]] = (
         {"train": result.train, "held_out": result.held_out}
         if isinstance(result, TaskSet)

@@ -79,7 +79,7 @@ async def run_checker(
     # JSON files are data, and may quote the agent.
     texts = (data.decode(errors="replace") for p, data in placed.items() if not p.endswith(".json"))
     code = "\n".join([command, *texts])
-    # What a checker cannot read seems to hold nothing wrong.
+    # A file that the checker cannot read could pass as correct, so make all readable.
     unlock = "" if _READS_MODES.search(code) else "chmod -R u+rX . 2> /dev/null; "
     await _prepare(sandbox, f"{unlock}{clear} && rm -rf {_TOOLS} || exit{_INSTALL_LAUNCHER}")
     if "pytest" in code or "py.test" in code:
@@ -127,7 +127,8 @@ async def run_verify(
 ) -> Verdict:
     """Grades by the number that `command` prints last, or else by its exit code."""
     saved = f"/tmp/.score-{secrets.token_hex(8)}"
-    if prints_score and not re.search(r"\bprintf\b|\becho +-\w*n", command):  # These build a line.
+    # These commands print a line in pieces, so their last `echo` is not the whole score.
+    if prints_score and not re.search(r"\bprintf\b|\becho +-\w*n", command):
         command = _SAVE_LAST_ECHO.format(command=command, saved=saved)
     outcome = await run_checker(
         sandbox, command, VERIFIER_FOLDER, files, starting_files=starting_files

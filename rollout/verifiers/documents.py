@@ -65,7 +65,7 @@ def _read_office(data: bytes) -> str:
     parts, left = {}, _XML_BYTES
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         for info in archive.infolist():
-            # Of the compressions, only deflate is unpacked no further than is asked.
+            # Other kinds of compression can unpack to more than is asked for.
             if _PARTS.fullmatch(info.filename) and info.compress_type <= zipfile.ZIP_DEFLATED:
                 with archive.open(info) as part:
                     xml = part.read(left)

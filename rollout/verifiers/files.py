@@ -81,7 +81,7 @@ def split_lines(text: str) -> tuple[str, ...]:
 
 
 async def _find_misplaced(sandbox: Sandbox, paths: Mapping[str, Expectation]) -> str | None:
-    """Many tests to a command, since each command costs as much as the workspace is large."""
+    """Batches its tests, since each command takes time in proportion to the workspace's size."""
     tests: dict[str, str] = {}
     for path, expectation in paths.items():
         quoted = shlex.quote(path)

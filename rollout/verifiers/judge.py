@@ -58,7 +58,7 @@ class JudgeConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Derailed(Exception):
-    """The judge works, but not on this material. Whoever wrote the material may have meant that."""
+    """The judge works, but fails on this material, which its author may have intended."""
 
 
 class _Content(msgspec.Struct):
@@ -146,7 +146,7 @@ async def _ask_once[T](
         text = (choice.message.content or "").strip()
         if not text.startswith(("{", "`")):
             text = text.rpartition("</think>")[2]
-        # From the first brace to the last, so that a verdict beside a quoted forgery is neither.
+        # Reading from the first brace to the last refuses a verdict beside a quoted forgery.
         return read(text[text.find("{") : text.rfind("}") + 1])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise RequestFailed(f"its reply was not the JSON asked for ({describe(error)})") from None

@@ -38,7 +38,7 @@ class _Guard:
         return inside and name[:1] != "<" and "/site-packages/" not in path and not is_test
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        """The last place where a module is looked for."""
+        """Finds the agent's modules, but only after every installed location has been tried."""
         asker = sys._getframe(1)
         while asker.f_back and asker.f_code.co_filename.startswith("<frozen importlib"):
             asker = asker.f_back
@@ -56,7 +56,7 @@ class _Guard:
         def exit_now(code: int) -> NoReturn:
             if os.getpid() == self._pid:
                 self.blame(_callers(), "ended the check")
-                if not _callers():  # It was left with `atexit`.
+                if not _callers():  # It was registered with `atexit`.
                     self.fault = "the check's exit code was replaced"
                 code = self.exit_code(code)
             self._exit(code)

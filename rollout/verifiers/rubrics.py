@@ -61,10 +61,10 @@ class Rubric(msgspec.Struct, frozen=True):
     task: str
     criteria: Sequence[Criterion]
     starting_files: Mapping[str, bytes] = {}
-    """Those that the agent left as they were are not shown."""
+    """The task's own files. Those that the agent left unchanged are not shown to the judge."""
     pass_or_fail: bool = False
     deliverables: str | None = None
-    """A folder. If it is given, its files are all that counts."""
+    """If this folder is given, the judge sees only the files in it."""
 
     def __post_init__(self) -> None:
         weights = [criterion.weight for criterion in self.criteria]

@@ -59,7 +59,7 @@ def test_a_validator_sends_the_agent_back_once_and_gives_no_reward(renderer):
     assert (len(episode.calls), episode.reward, episode.ending) == (2, 0, "finished")
 
 
-def test_a_unit_dresses_other_harnesses_and_can_be_demonstrated(renderer, unit):
+def test_a_unit_applies_to_other_harnesses_and_can_be_demonstrated(renderer, unit):
     harnesses = select_harnesses(f"{unit}+train,{unit},{unit}+codex")
     assert [each.id for each in harnesses[-3:]] == [
         *("shouting@1+22101", "shouting@1", "shouting@1+codex")

@@ -25,7 +25,7 @@ def attempt[T](work: Callable[..., T], *arguments: Any) -> T | Failure:
 
 
 def apart[T](work: Callable[..., T], *arguments: Any) -> T | Failure:
-    """What it prints goes to standard error."""
+    """Runs `work` in a new process, whose standard output goes to standard error."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), os.dup2, (2, 1)) as pool:
         try:
             return pool.submit(attempt, work, *arguments).result()

@@ -49,7 +49,7 @@ SHAPES = {
 
 class Turn(NamedTuple):
     body: bytes
-    """Of a request for a chat completion."""
+    """The body of a request for a chat completion."""
     reply: Message
     sample: Sample
 

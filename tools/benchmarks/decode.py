@@ -34,7 +34,7 @@ class DecodeSizes(NamedTuple):
     own: int = 2048
     steps: int = 96
     their_batch: int = 16
-    """With a cache for each rollout, all of them would take 126 GiB."""
+    """The baseline keeps a cache for each rollout, so all of them at once would take 126 GiB."""
 
     def prompts(self) -> tuple[list[int], list[list[int]]]:
         rng, vocabulary = np.random.default_rng(0), self.config["vocab_size"]
@@ -101,5 +101,5 @@ def _theirs(folder: Path, sizes: DecodeSizes, replies: list[list[int]], device: 
 
 
 def _answer(logprobs: Any, sizes: DecodeSizes) -> dict[str, Any]:
-    """What all log-probs have in common would hide a difference."""
+    """Subtracts the log-prob of a uniform guess, which would otherwise hide a difference."""
     return {"log-probs": np.asarray(logprobs) + math.log(sizes.config["vocab_size"])}

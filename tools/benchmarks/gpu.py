@@ -22,9 +22,9 @@ from whiffletree.tools.benchmarks.result import Result
 from whiffletree.tools.benchmarks.side_by_side import in_turn
 
 MEMORY_SHARE = 0.92
-"""Of the card, for either side."""
+"""The share of the card's memory that either side may use."""
 _TOLERANCE = 0.1
-"""Of a relative error in bfloat16, after many layers. A wrong mask or routing gives about 1."""
+"""The relative error allowed in bfloat16. A wrong mask or routing gives about 1."""
 
 
 class Timing(NamedTuple):
@@ -34,7 +34,7 @@ class Timing(NamedTuple):
 
 
 def find_gpu() -> str | Failure:
-    """Its name."""
+    """The name of the GPU, or a failure if there is none."""
     return apart(_gpu_name)
 
 
@@ -54,12 +54,12 @@ def normal(seed: int, *shape: int, scale: float = 1) -> jax.Array:
 
 
 def seconds_of(run: Callable[[], object], repeats: int) -> float:
-    """It must have been compiled."""
+    """The median seconds of `run`, which must be compiled already."""
     return in_turn(lambda: jax.block_until_ready(run()), repeats=repeats)[0]
 
 
 def disagreement(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
-    """Empty if we have the same for each of `theirs`."""
+    """Says how the two sides' answers differ, or gives an empty string if they agree."""
     for name, wanted in theirs.items():
         found, wanted = np.asarray(ours[name], np.float32), np.asarray(wanted, np.float32)
         error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
@@ -69,7 +69,7 @@ def disagreement(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
 
 
 def compared(name: str, ours: Timing | Failure, theirs: Timing | Failure, setting: str) -> Result:
-    """Keeps whichever figures there are."""
+    """Makes a row, which keeps one side's time even if the other side failed."""
     notes = [
         f"{side}: {each.note if isinstance(each, Timing) else f'not measured: {each.cause}'}"
         for side, each in (("ours", ours), ("baseline", theirs))

@@ -63,7 +63,7 @@ class _Steps(list[dict[str, Any]]):
 
 
 def _seconds_a_step(bound: int) -> tuple[float, int]:
-    """Also the groups that a step had to wait for."""
+    """The mean seconds of a step, and the number of groups that steps had to wait for."""
     flags = ["--config=smoke", "--mesh=data=1", "--warm_start_steps=0", "--eval_episodes=0"]
     flags += [f"--tasks={__name__}:tasks", f"--harnesses={__name__}:HARNESS"]
     flags += ["--max_reply_tokens=16", "--checkpoint_every=999"]

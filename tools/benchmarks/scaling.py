@@ -42,7 +42,7 @@ _INPUTS = {
 class Cost(NamedTuple):
     input: float
     time: float
-    """Of the CPU, in all threads."""
+    """The CPU seconds of all threads."""
     memory: float
     """The peak of what Python and NumPy allocate."""
 
@@ -72,7 +72,7 @@ def _packs(shard: Shard, length: int) -> list[TreeBatch]:
 
 
 def costs(renderer: Renderer, shape: Shape, folder: Path) -> dict[str, Cost]:
-    """Of each stage, fed with what the stage before it made."""
+    """The cost of each stage, which is fed with what the stage before it made."""
     found: dict[str, Cost] = {}
 
     def stage[T](name: str, size: int, work: Callable[[], T]) -> T:

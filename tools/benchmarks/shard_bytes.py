@@ -25,7 +25,7 @@ class _CallLine(msgspec.Struct):
 
     number: int
     episode: Episode | None
-    """Without its calls, and with the first of them only."""
+    """The episode without its calls. Only the line of its first call has it."""
     call: Call
 
 

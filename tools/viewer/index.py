@@ -15,7 +15,7 @@ from whiffletree.rollout.shards import episodes_json, is_complete
 from whiffletree.rollout.store.run_folder import RunFolder
 
 _AT_ONCE = 32
-_RECHECKED = 64  # in each refresh, since in a bucket each is a request
+_RECHECKED = 64  # Only this many known shards are checked in a refresh, since each costs a request.
 _SECONDS = 1.0
 _NOTE_CHARACTERS = 160
 
@@ -57,11 +57,11 @@ class _IndexedShard(msgspec.Struct):
 
 class Update(msgspec.Struct):
     cursor: str
-    """To pass next time."""
+    """The page sends this with its next request, to get only what has changed."""
     shards: list[str]
     fresh: dict[str, list[Line]]
     pending: int
-    """Shards that there was no time for yet."""
+    """The number of shards that there was no time to read yet."""
     problems: list[str]
 
 
@@ -77,7 +77,7 @@ class Index:
         return name in self._folder.begun_shard_names()
 
     def stamp(self, name: str) -> bytes | None:
-        """Changes with a shard's content, since it holds the checksums."""
+        """A value that changes with the shard's content, since it holds the checksums."""
         return read_if_there(self._folder.shard(name) / "zarr.json")
 
     def since(self, cursor: str) -> Update:

@@ -13,7 +13,7 @@ class Segment(msgspec.Struct):
     """Tokens with no fork among them, and neither the start nor the end of a reply."""
 
     node: int
-    """The last one."""
+    """The segment's last node."""
     parent: int | None
     tokens: int
     through: list[int]

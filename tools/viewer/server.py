@@ -34,7 +34,7 @@ _TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-# Any port, for a tunnel. Another name would let a site that points it here read the run.
+# Any port is allowed, for tunnels. Any other name could let another site read the run.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": (
@@ -70,7 +70,7 @@ class _Routes:
         self._tokenizer: Tokenizer | None = None
 
     def read_ahead(self) -> None:
-        """While the browser loads the page. A fault will show in the page's own request."""
+        """Indexes the run while the page loads. An error shows in the page's own request."""
         with contextlib.suppress(OSError):
             self._index.since("")
 

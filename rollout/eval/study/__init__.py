@@ -1,1 +1,1 @@
-"""What a study of one harness against many has found: figures, intervals and a plot."""
+"""What a study of one harness against many has found: metrics, intervals and a plot."""

@@ -23,7 +23,7 @@ class _Axis(NamedTuple):
 
 
 def plot(study: Study) -> str:
-    """It brings its own background, since an image cannot tell the colour of its page."""
+    """The SVG has a white background, so that it also reads on a dark page."""
     height = _TOP + _ROW * len(study.outcomes) + 62
     return "\n".join(
         [
@@ -81,5 +81,6 @@ def _text(
     x: float, y: float, text: str, anchor: str = "start", colour: str = _INK, size: int = 13
 ) -> str:
     style = f'text-anchor="{anchor}" fill="{colour}" font-size="{size}"'
-    halo = 'stroke="#fff" stroke-width="3" paint-order="stroke"'  # over the grid
+    # It keeps the text legible over the grid.
+    halo = 'stroke="#fff" stroke-width="3" paint-order="stroke"'
     return f'<text x="{x}" y="{y}" {style} {halo}>{escape(text)}</text>'

@@ -1,4 +1,4 @@
-"""From the evaluations of a study's seeds to its figures, and the file that keeps them."""
+"""Computes a study's metrics from the evaluations of its seeds, and stores them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -31,7 +31,7 @@ class Metric(msgspec.Struct, frozen=True):
 
 
 class HarnessResults(msgspec.Struct, frozen=True):
-    """In one harness, or one set of them. It has no figures if it has no tasks."""
+    """The results in one harness or set of harnesses. With no tasks, there are no metrics."""
 
     tasks: int
     failed_episodes: int
@@ -47,11 +47,11 @@ class Study(msgspec.Struct, frozen=True, kw_only=True):
     planned_seeds: list[int]
     finished_seeds: list[int] = []
     outcomes: dict[str, HarnessResults] = {}
-    """Of the finished seeds, by where the models were evaluated."""
+    """The results of the finished seeds, by the harnesses in which the models were evaluated."""
     finished_parts: list[str] = []
     protocol: dict[str, Any]
     tasks_sha256: str
-    """Of the tasks' ids."""
+    """A digest of the tasks' ids."""
     content_sha256: str = ""
 
     @property
@@ -80,7 +80,7 @@ def write_study(folder: Place, study: Study) -> None:
 
 
 def outcome(episodes: Mapping[str, Sequence[Sequence[Episode]]]) -> HarnessResults:
-    """From each model's episodes, seed by seed, on the tasks that all of them scored."""
+    """Summarises each model's episodes, given by seed, on the tasks that every one scored."""
     everything = [e for seeds in episodes.values() for each in seeds for e in each]
     _refuse_edited(everything)
     rates = {model: list(map(_rates, seeds)) for model, seeds in episodes.items()}

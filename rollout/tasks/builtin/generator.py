@@ -109,6 +109,6 @@ def _make_task(family: str, tier: int, seed: int, split: Split, number: int) -> 
 
 
 def _split_of(prompt: str) -> Split:
-    """Goes by the names in a prompt, so that its rephrasings, under any seed, stay on its side."""
+    """Splits by the file names in a prompt, so that a rephrased task lands in the same split."""
     names = sorted(set(re.findall(r"[a-z]+", prompt)).intersection(WORDS))
     return "held_out" if hash_to_unit(" ".join(names)) < _HELD_OUT_SHARE else "train"

@@ -37,7 +37,7 @@ class DataFile(NamedTuple):
         return f"{self.path}:{number}" if by_line else f"{self.path}, row {number}"
 
     def rows(self, options: DataOptions) -> Iterator[tuple[int, Row | InputError]]:
-        """Each with its number. One that cannot be read is given as the cause."""
+        """Yields each row with its number. A row that cannot be read comes as its error."""
         suffix = self.path.suffix.lower()
         if self.dataset is not None:
             return _numbered(self.dataset.with_format("arrow").iter(_BATCH))
@@ -93,7 +93,8 @@ def _datasets(location: str) -> Iterator[Any]:
     try:
         import datasets
 
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # It would report each local load.
+        # Otherwise even a local load is reported to the hub.
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
         yield datasets
     except Exception as error:
         raise InputError(f"{location}: {describe(error)}") from error
@@ -134,7 +135,7 @@ def _json(path: Path) -> Iterator[tuple[int, Row | InputError]]:
 
 
 def _json_lines(path: Path) -> Iterator[tuple[int, Row | InputError]]:
-    """Not through Arrow, which guesses one type for a column and names no line."""
+    """Avoids Arrow, which forces one type on each column and names no line in its errors."""
     try:
         opening: Any = gzip.open if path.suffix.lower() == ".gz" else open
         with opening(path, "rt", encoding="utf-8", errors="surrogateescape") as file:

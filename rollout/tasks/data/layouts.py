@@ -73,7 +73,8 @@ class ColumnLayout:
         except InputError as error:
             raise InputError(f"{path}: {error}; {self._listed}") from None
         self._grader = load_grader(name) if ":" in name else GRADERS.get(name, AUTO)
-        usual = COLUMNS["id"][: 2 if is_table else None]  # A table's must be unique.
+        # A table's ids must be unique, so only the first two names count there.
+        usual = COLUMNS["id"][: 2 if is_table else None]
         found = [self._found[name] for name in usual if name in self._found]
         self._ids = [self.columns["id"]] if options.id else found
         extras = (self.columns[part] for part in ("context", "choices", "source_files"))
@@ -99,7 +100,7 @@ class ColumnLayout:
         return ""
 
     def key(self, row: Row) -> int:
-        """Refuses a bad row as `task` does, and gives its question's key at a third of the cost."""
+        """Checks a row as `task` does, but faster, and gives the hash of its question."""
         if self._has_extras:
             task = self.task(row)
             task.prompt.encode()
@@ -112,7 +113,7 @@ class ColumnLayout:
         return question_key(question)
 
     def task(self, row: Row) -> Task:
-        """Its id is empty if the row has none."""
+        """The task's id is empty if the row has none."""
         chat, files = self._chat(row), self._files(row)
         verifier, closing = self._verifier(row, chat[-1].content)
         asked = [chat[-1].content]
@@ -153,7 +154,8 @@ class ColumnLayout:
         ):
             columns["choices"] = self._found.get("choices", "")  # Other `options` may be settings.
         if not self._options.question:
-            # Where a chat was made of the question, the chat is what its makers train on.
+            # If a data set has both a question and a chat made from it, its authors train on the
+            # chat.
             if isinstance(sample.get(chat := self._found.get("prompt", "")), list):
                 columns["question"] = chat
             elif not columns["question"] and columns["tests"]:  # MBPP
@@ -280,6 +282,6 @@ def _guess(name: str, columns: Collection[str]) -> str:
 
 
 def _as_one_prompt(chat: list[Message]) -> str:
-    """For harnesses that have a system prompt of their own."""
+    """Joins a chat into one prompt, for harnesses that have a system prompt of their own."""
     turns = any(each.role == "assistant" for each in chat)
     return "\n\n".join(f"{m.role.title()}: {m.content}" if turns else m.content for m in chat)

@@ -74,7 +74,7 @@ def _hashed(prompt: str) -> str:
 def _id_in_table(
     task: Task, layout: ColumnLayout, row: Row, seen: dict[str, Task], number: int
 ) -> str:
-    """The split goes by it, so it leaves out the context and the choices while it can.
+    """Makes an id from the question, adding the context and choices only to tell rows apart.
 
     Only a row that repeats a question with another answer gets an id that is taken.
     """
@@ -109,7 +109,7 @@ def _cause(file: DataFile, number: int, error: Exception) -> str:
 
 
 def _read_split(cell: object, file: DataFile) -> Split | None:
-    """Published data also uses the word for other things."""
+    """Only a table's unknown split is refused, since published data has other uses for the word."""
     name = column_name(text := as_text(cell))
     if name not in _SPLITS and file.is_table:
         raise InputError(f"split {text!r}{suggest(name, filter(None, _SPLITS))}")
@@ -147,7 +147,7 @@ class RowTasks(OnDemand):
     def _copy(
         self, file: DataFile, layout: ColumnLayout, options: DataOptions, out: IO[bytes]
     ) -> Iterator[str]:
-        """Gives what is wrong with each row that holds no task."""
+        """Copies the good rows to `out`, and yields what is wrong with each bad one."""
         pickler = pickle.Pickler(out, 5)
         pickler.fast = True  # Then equal rows give equal bytes, for the digest.
         has_splits = layout.columns["split"]
@@ -187,7 +187,7 @@ class RowTasks(OnDemand):
 
     @property
     def keys(self) -> np.ndarray:
-        """Equal for tasks that ask the same."""
+        """A hash of each task's question."""
         return np.asarray(self._keys)[self._chosen]
 
     def where(self, wanted: np.ndarray) -> Self:
@@ -196,12 +196,12 @@ class RowTasks(OnDemand):
         return some
 
     def marked(self, split: Split) -> np.ndarray:
-        """Which rows, or their twins, name that split."""
+        """A mask of the rows that name this split, or share a question with one that does."""
         named = np.asarray(self._marks)[self._chosen] == _MARKS[split]
         return np.isin(self.keys, self.keys[named])
 
     def split(self) -> tuple[Self, Self]:
-        """By a hash of the question, so twins stay together and a new row moves no other."""
+        """Splits by the question's hash, so duplicates stay together and new rows move no other."""
         by_choice = self.marked("held_out")
         held_out = by_choice | (self.keys < HELD_OUT_SHARE * 2**64) & ~self.marked("train")
         held_out = by_choice if held_out.all() else held_out

@@ -21,7 +21,7 @@ _RECORD = re.compile(r"""(\[\s*\{|\[|\{)\s*['"]""")
 
 
 def read_table(path: Path, options: DataOptions) -> Iterator[tuple[int, Row | InputError]]:
-    """Each row with its line. A row that cannot be read is given as the cause."""
+    """Yields each row with its line number. A row that cannot be read comes as its error."""
     text = read_task_file(path)
     delimiter, header_line, header = _find_header(path, text, options)
     answer = _first_of(header, [column_name(options.answer), *COLUMNS["answer"]])
@@ -86,7 +86,7 @@ def _find_header(path: Path, text: str, options: DataOptions) -> tuple[str, int,
 
 
 def _are_rows(lines: list[str], delimiter: str, columns: int) -> bool:
-    """Whether each has a row's delimiters. In prose, a space or the line's end follows a comma."""
+    """Whether each line has the delimiters of a whole row. Commas in prose do not count."""
     parting = "\t" if delimiter == "\t" else rf"{re.escape(delimiter)}(?=\S)(?!\d{{3}}[ .\"])"
     return columns > 1 and all(len(re.findall(parting, line)) == columns - 1 for line in lines)
 
@@ -107,7 +107,7 @@ def _read_answer(cell: str, options: DataOptions, delimiter: str) -> str:
 
 
 def _with_decimal_point(answer: str, decimal: str | None, delimiter: str) -> str:
-    """An answer that is one number, as a spreadsheet of any country saves it."""
+    """Rewrites a number with a decimal point, whichever country's spreadsheet saved it."""
     if not (found := _ONE_NUMBER.fullmatch(answer)):
         return answer
     before, digits, after = found.groups()

@@ -32,7 +32,7 @@ _NO_ANSWER = Verdict(0.0, f"no final answer of one line and {LONGEST_ANSWER} cha
 class ExpectedAnswer(msgspec.Struct, frozen=True):
     answer: str
     tolerance: float = 0.0
-    """A share of the right number."""
+    """The error allowed in a number, as a share of the right one."""
     also: tuple[str, ...] = ()
     """Other answers that are accepted."""
     rule: Rule = "auto"
@@ -91,7 +91,7 @@ def _folded(text: str) -> str:
 
 
 def _read_answers(value: Any) -> list[str]:
-    """Those that are accepted, each taken out of its worked solution if it has one."""
+    """The accepted answers, each taken out of its worked solution if it has one."""
     if isinstance(value, dict):
         value = [value[key] for key in _ANSWER_KEYS if key in value]
     if isinstance(value, list):

@@ -27,7 +27,7 @@ _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, byt
 
 
 def _encode(value: Any, refer: Callable[[Any], int]) -> Any:
-    if not isinstance(value, (type, _Remote)) and hasattr(value, "tolist"):  # NumPy's
+    if not isinstance(value, (type, _Remote)) and hasattr(value, "tolist"):  # It is a NumPy value.
         value = value.tolist()
     if value is None or isinstance(value, (str, int, float)):
         return value

@@ -91,7 +91,8 @@ def _make_verifier(example: Example) -> tuple[CodeTests, str]:
     hint = ""
     if entry_point and entry_point not in question:
         hint = f"Name the function {entry_point}. "
-    elif not entry_point and isinstance(unpacked(value), list):  # Only a test gives the name.
+    # Only the tests tell the model what to name its function.
+    elif not entry_point and isinstance(unpacked(value), list):
         hint = f"It must pass tests such as:\n{first}\n\n"
     return CodeTests(tests, (), stub, entry_point), hint + ASK_FOR_CODE
 

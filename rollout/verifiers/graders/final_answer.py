@@ -20,7 +20,7 @@ def names_a_form(prompt: str) -> bool:
 
 
 def final_answer(reply: str) -> str | None:
-    """None unless it is one short line. A reply that marks no answer is taken whole."""
+    """The reply's marked answer, or else the whole reply; None unless that is one short line."""
     marked = marked_answer(reply)
     if marked is None:
         labelled = _LABELLED.fullmatch(reply.strip().rpartition("\n")[2][: 2 * LONGEST_ANSWER])
@@ -29,11 +29,11 @@ def final_answer(reply: str) -> str | None:
 
 
 def marked_answer(text: str, depth: int = 3) -> str | None:
-    """What the last mark holds, of our tag, a box and `####`."""
+    """The content of the last `<FINAL_ANSWER>` tag, `\\boxed{}` or `####` line."""
     found = [(each.end(), each[1]) for each in _TAGGED.finditer(text)] if "</" in text else []
     found += _boxes(text) if "box" in text else ()
     if "####" in text and (hashes := _HASHES.match(text, text.rfind("####"))):
-        # Further up, beside another mark, it is a heading.
+        # If text follows it and another mark exists, `####` is a Markdown heading.
         found += [] if found and text[hashes.end() :].strip() else [(hashes.end(), hashes[1])]
     if not found:
         return None
@@ -43,7 +43,7 @@ def marked_answer(text: str, depth: int = 3) -> str | None:
 
 
 def _boxes(text: str) -> list[tuple[int, str]]:
-    """Where each ends, and what it holds. Boxes side by side are one answer of several parts."""
+    """The end and content of each box. Boxes side by side are one answer of several parts."""
     boxes: list[tuple[int, str]] = []
     depth, opened = 0, None
     for token in _BOX_OR_BRACE.finditer(text):

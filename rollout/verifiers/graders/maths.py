@@ -24,7 +24,7 @@ _mine = threading.local()
 
 
 async def are_equal(right: str, given: str, tolerance: float = 0.0) -> bool:
-    """False if it cannot be told within the limit on CPU time."""
+    """Gives False if equality cannot be decided within the limit on CPU time."""
     with off_the_clock():
         question = json.dumps([right, given, tolerance, CPU_SECONDS])
         return await asyncio.wrap_future(_threads.submit(_ask, question))

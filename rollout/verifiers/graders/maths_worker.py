@@ -13,7 +13,7 @@ from typing import Any
 from math_verify import LatexExtractionConfig, parse, verify
 
 _MORE_MEMORY = 2**30
-# Its list of units holds single letters, so it would take 5t for 5.
+# Units are not stripped: math-verify's list has single letters, so it would read 5t as 5.
 _LATEX = LatexExtractionConfig(
     boxed_match_priority=0,
     normalization_config=replace(LatexExtractionConfig().normalization_config, units=False),
@@ -41,13 +41,13 @@ def _equal(right: str, given: str, tolerance: float) -> bool:
     numbers = all(getattr(each, "is_number", False) for each in (ours, theirs))
     if not numbers or "%" in right + given or not (equal or tolerance):
         return equal
-    # It rounds to six places, which makes all small numbers equal.
+    # math-verify rounds to six places, which makes all small numbers equal.
     off = abs((ours - theirs).doit().evalf())
     return ours == theirs or bool(off <= max(tolerance, 1e-5) * abs(ours.doit().evalf()))
 
 
 def _in_a_child(right: str, given: str, tolerance: float, seconds: float) -> bool:
-    """A fresh copy for each question, so that no answer depends on those before it."""
+    """Forks for each question, so that no answer depends on those before it."""
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     equal = False

@@ -61,7 +61,7 @@ def is_list_of_numbers(text: str) -> bool:
 
 
 def is_maths(text: str) -> bool:
-    """Of a tidy answer. A date, a score such as 3-2 and a name such as B-52 are not."""
+    """Whether a tidied answer is a formula. A date, a score such as 3-2 and B-52 are not."""
     prose = re.sub(rf"\\(begin|end)\{{\w+\}}|\\[a-zA-Z]+|{_FUNCTIONS}", " ", without_unit(text))
     if re.search(r"\\(?!text|mathrm|mbox)[a-zA-Z{]|[\^=<>]|\d_", text):
         return len(re.findall(r"[^\W\d_]{4,}", prose)) < 2

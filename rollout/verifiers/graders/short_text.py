@@ -43,7 +43,7 @@ def is_qualified(right: str, given: str) -> bool:
 
 
 def same_text(right: str, given: str, tolerance: float) -> bool:
-    """A number may have a unit or a sentence around it, but nothing that makes it another."""
+    """Allows a unit or a sentence around a number, but no word that changes its value."""
     if is_qualified(right, given) or _operators(right) != _operators(given):
         return False
     is_list = "[" in right
@@ -83,7 +83,7 @@ def _agrees(right: _Reading, given: _Reading, tolerance: float) -> bool:
 
 
 def _same_numbers(right: list[_Number], given: list[_Number], tolerance: float) -> bool:
-    """No more numbers than the answer has, or listing candidates would pay."""
+    """The counts must match, or a reply could earn the reward by listing guesses."""
     return len(right) == len(given) and all(
         abs(ours.value - theirs.value) <= Decimal(str(tolerance)) * abs(ours.value)
         and (ours.scale == theirs.scale or None in (ours.scale, theirs.scale))
@@ -116,7 +116,7 @@ def _without_aside(found: re.Match[str]) -> str:
 
 
 def _as_negative(found: re.Match[str]) -> str:
-    """Accountants write a loss in brackets; others, a year."""
+    """Reads a number in brackets as negative, as accountants do, unless it looks like a year."""
     return found[0] if re.fullmatch(r"(19|20)\d\d", found[1]) else f" -{found[1]}"
 
 
