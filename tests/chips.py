@@ -5,15 +5,16 @@ import itertools
 import random
 
 import jax
-from support import SMALL
+
+from whiffletree.engine.model.architecture import Architecture, Block
+from whiffletree.engine.model.layers.attention import Attention
+from whiffletree.engine.model.layers.mlp import MLP
+from whiffletree.engine.model.layers.moe import MoE
 
 # The smallest that accelerators' kernels take.
-DENSE = dataclasses.replace(
-    SMALL, vocab_size=256, hidden_size=256, mlp_width=256, head_dim=64, rope_frequencies=(0.5,) * 32
-)
-MOE = dataclasses.replace(
-    DENSE, layers=1, expert_layers=(0,), experts=32, experts_per_token=4, expert_width=1024
-)
+_ATTENTION = Attention(256, 4, 2, 64, (0.5,) * 32, qk_norm=True, biased=("q", "v"))
+DENSE = Architecture(256, 256, (Block(_ATTENTION, MLP(256, 256)),) * 2, max_positions=4096)
+MOE = dataclasses.replace(DENSE, blocks=(Block(_ATTENTION, MoE(256, 1024, 32, 4)),))
 
 _KINDS = {
     "v4": "TPU v4",

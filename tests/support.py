@@ -1,15 +1,22 @@
 """Stand-ins and builders that several test files use."""
 
+import collections
 import contextlib
+import dataclasses
 import json
 import os
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.architecture import Architecture, Block
+from whiffletree.engine.model.layers.attention import Attention
+from whiffletree.engine.model.layers.mlp import MLP
+from whiffletree.engine.model.layers.moe import MoE
+from whiffletree.engine.model.layers.short_conv import ShortConv
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.sampler import Sample, Span
 from whiffletree.rollout.episode import Episode
@@ -17,20 +24,15 @@ from whiffletree.rollout.shards import Shard
 from whiffletree.rollout.tree import build_tree, calls_of
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL = Architecture(
-    vocab_size=50,
-    hidden_size=32,
-    layers=2,
-    heads=4,
-    kv_heads=2,
-    head_dim=8,
-    mlp_width=48,
-    rope_frequencies=(1, 0.3, 0.1, 0.03),
-    max_positions=4096,
-    qk_norm=True,
-    biased=("q", "v"),
-)
+ATTENTION = Attention(32, 4, 2, 8, (1, 0.3, 0.1, 0.03), qk_norm=True, biased=("q", "v"))
+DENSE_MLP = MLP(32, 48)
+SMALL = Architecture(50, 32, (Block(ATTENTION, DENSE_MLP),) * 2, max_positions=4096)
 COMMAND = [sys.executable, "-m", "whiffletree.tools.cli"]
+
+
+def small(*blocks):
+    """`SMALL` with other blocks, each a mixer and a feed-forward layer."""
+    return dataclasses.replace(SMALL, blocks=tuple(map(Block._make, blocks)))
 
 
 def whiffletree(*arguments, cwd=None, **environment):
@@ -137,22 +139,71 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def plain_logits(model, tokens):
-    """Of ordinary sequences, through JAX's own causal attention."""
-
-    def attend(q, k, v, layer, state):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True), state
-
-    positions = np.broadcast_to(np.arange(tokens.shape[1]), tokens.shape)
-    return model(tokens, positions, attend, None)[0] @ model.head.T
+def every_expert(x, choice, gates, experts):
+    """Sends each token through all experts, and keeps the chosen ones' outputs."""
+    gate, up = (jnp.einsum("...d,efd->...ef", x, each) for each in experts[:2])
+    outputs = jnp.einsum("...ef,edf->...ed", jax.nn.silu(gate) * up, experts[2])
+    share = (jax.nn.one_hot(choice, outputs.shape[-2]) * gates[..., None]).sum(-2)
+    return (outputs * share[..., None]).sum(-2)
 
 
-def plain_logprobs(model, calls, temperature):
+def plain_logits(model, tokens, routes=None):
+    """Of ordinary sequences, with none of the engine's layers. `routes` fixes the experts."""
+    taken, routes = collections.Counter(), iter(routes or ())
+
+    def weight(name):  # each use takes the next of the stack
+        taken[name] += 1
+        return model.weights[name][taken[name] - 1] if name in model.weights else 0
+
+    def linear(name, x):
+        return x @ weight(name).T + weight(f"{name}_bias")
+
+    def norm(x, scale):
+        return scale * x / jnp.sqrt((x * x).mean(-1, keepdims=True) + a.norm_epsilon)
+
+    def rotate(x, frequencies):
+        turn = np.exp(1j * np.outer(np.arange(x.shape[1]), frequencies))[:, None]
+        turned = jax.lax.complex(*jnp.split(x, 2, -1)) * turn
+        return jnp.concat([turned.real, turned.imag], axis=-1)
+
+    def apply(layer, x):
+        match layer:
+            case Attention():
+                q, k, v = (linear(n, x).reshape(*tokens.shape, -1, layer.head_dim) for n in "qkv")
+                if layer.qk_norm:
+                    q, k = norm(q, weight("q_norm")), norm(k, weight("k_norm"))
+                q, k = (rotate(each, layer.rope_frequencies) for each in (q, k))
+                attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+                return linear("o", attended.reshape(*tokens.shape, -1))
+            case ShortConv(kernel_size=size):
+                before, after, x = jnp.split(linear("conv_in", x), 3, -1)
+                x, kernel = jnp.pad(before * x, ((0, 0), (size - 1, 0), (0, 0))), weight("conv")
+                x = sum(kernel[:, 0, n] * x[:, n : n + tokens.shape[1]] for n in range(size))
+                return linear("conv_out", after * (x + weight("conv_bias")))
+            case MLP():
+                return linear("down", jax.nn.silu(linear("gate", x)) * linear("up", x))
+            case MoE():
+                shares = jax.nn.softmax(linear("router", x))
+                own = jax.lax.top_k(shares, layer.experts_per_token)[1]
+                choice = jnp.broadcast_to(jnp.asarray(next(routes, own)), own.shape)
+                gates = jnp.take_along_axis(shares, choice, -1)
+                gates /= gates.sum(-1, keepdims=True) if layer.normalised_gates else 1
+                experts = [weight(f"expert_{name}") for name in ("gate", "up", "down")]
+                return every_expert(x, choice, gates, experts)
+
+    a, x = model.architecture, model.weights["embedding"][tokens]
+    for mixer, feed_forward in a.blocks:
+        x += apply(mixer, norm(x, weight("attention_norm")))
+        x += apply(feed_forward, norm(x, weight("mlp_norm")))
+    return norm(x, model.weights["final_norm"]) @ model.head.T
+
+
+def plain_logprobs(model, calls, temperature=1.0, routes=None):
     """Of each sampled token, with a sequence for each call."""
     sequences = [each.prompt_ids + each.sampled_ids for each in calls]
     longest = max(map(len, sequences))
     tokens = np.array([each + [0] * (longest - len(each)) for each in sequences])
-    logprobs = jax.nn.log_softmax(jax.jit(plain_logits)(model, tokens) / temperature)
+    logprobs = jax.nn.log_softmax(jax.jit(plain_logits)(model, tokens, routes) / temperature)
     spans = [range(len(c.prompt_ids), len(s)) for c, s in zip(calls, sequences, strict=True)]
     row, at = np.array([(row, at) for row, span in enumerate(spans) for at in span]).T
     return logprobs[row, at - 1, tokens[row, at]]

@@ -16,7 +16,7 @@ from support import Silent
 from whiffletree.engine.config import EvalConfig, TrainConfig
 from whiffletree.engine.jobs.evaluate import evaluate
 from whiffletree.engine.jobs.train import train
-from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.hub import read_architecture
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.export import export_run
 from whiffletree.engine.trainer import checkpoints
@@ -66,7 +66,7 @@ def test_a_checkpoint_opens_and_gives_the_export_that_was_stored(run, tmp_path):
     assert stamp == {"format_version": 1, "step": 1}
     assert json.loads((tmp_path / "again/generation_config.json").read_text())["top_k"] > 50
     with checkpoints.Checkpoints(run.checkpoints) as stored:
-        state = stored.state(1, Architecture.read(run.export), make_mesh("data=1"))
+        state = stored.state(1, read_architecture(run.export), make_mesh("data=1"))
     assert state.adam.count == 1
 
 
@@ -174,7 +174,7 @@ def test_a_comparison_with_an_evaluation_that_has_no_digests_says_that_it_went_b
 def test_a_newer_version_of_each_format_is_refused(unpack, tmp_path, monkeypatch):
     run = RunFolder(unpack("run_with_shards_2"))
     with checkpoints.Checkpoints(run.checkpoints) as stored, monkeypatch.context() as later:
-        state = stored.state(1, Architecture.read(run.export), make_mesh("data=1"))
+        state = stored.state(1, read_architecture(run.export), make_mesh("data=1"))
         later.setattr(checkpoints, "FORMAT_VERSION", 99)
         stored.save(2, state)
     with pytest.raises(InputError, match=f"checkpoints/2: {NEWER}"):
@@ -186,7 +186,7 @@ def test_a_newer_version_of_each_format_is_refused(unpack, tmp_path, monkeypatch
 
     (run.export / "whiffletree.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match=f"whiffletree.json: {NEWER}"):
-        Architecture.read(run.export)
+        read_architecture(run.export)
 
     (run.path / "run.json").write_text('{"format_version": 99}')
     for opening in (

@@ -55,17 +55,18 @@ def _plan(flags: _Flags) -> None:
 
 
 def architecture_of(model: str) -> "Architecture":
-    from whiffletree.engine.model.architecture import Architecture, locate
+    from whiffletree.engine.model.families import architecture_from
+    from whiffletree.engine.model.hub import locate, read_architecture
     from whiffletree.engine.model.tiny import make_tiny_model
 
     shipped = tomllib.loads((resources.files("whiffletree.configs") / "models.toml").read_text())
     if model in shipped and not Path(model).is_dir():
-        return Architecture.from_config(shipped[model])
+        return architecture_from(shipped[model])
     if model != "tiny":
-        return Architecture.read(locate(model, weights=False))
+        return read_architecture(locate(model, weights=False))
     with tempfile.TemporaryDirectory(prefix="whiffletree-") as folder:
         make_tiny_model(Path(folder))
-        return Architecture.read(Path(folder))
+        return read_architecture(Path(folder))
 
 
 def _print(found: "RunPlan") -> None:

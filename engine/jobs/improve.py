@@ -49,7 +49,7 @@ def conditions(store: UnitStore, settings: ImproveConfig) -> dict[str, str]:
     if settings.relaying.endpoint:
         model = digest(settings.relaying.endpoint, model)
     elif model != "tiny":
-        from whiffletree.engine.model.architecture import locate
+        from whiffletree.engine.model.hub import locate
 
         model = files_digest(folder := locate(model), list(folder.iterdir()))
     parts = settings.policy, settings.rollouts, settings.judging, settings.relaying

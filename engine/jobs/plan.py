@@ -15,12 +15,13 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from whiffletree.engine.config import TrainConfig
-from whiffletree.engine.kernels.tree_attention import attention_path
+from whiffletree.engine.kernels.moe_dispatch import grouped_path
 from whiffletree.engine.model.architecture import Architecture
-from whiffletree.engine.model.decoder import base_table, trainable
-from whiffletree.engine.model.hf_io import abstract_decoder, check_divides, gathered_shardings
+from whiffletree.engine.model.decoder import trainable
+from whiffletree.engine.model.hf_io import abstract_decoder, gathered_shardings
+from whiffletree.engine.model.layers.attention import attention_kernels
 from whiffletree.engine.model.lora import adapted
-from whiffletree.engine.model.moe import grouped_path
+from whiffletree.engine.model.params import base_table, check_divides
 from whiffletree.engine.parallel.mesh import (
     PACKS,
     first_tensor_group,
@@ -39,6 +40,7 @@ from whiffletree.engine.trainer.algorithms import (
     pack_length,
     step_config,
 )
+from whiffletree.engine.trainer.flops import Work, gradient_flops
 from whiffletree.engine.trainer.packing import pack_tree
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.errors import InfrastructureError, InputError
@@ -142,15 +144,15 @@ def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> Ru
         chips=mesh.size,
         mesh={axis: size for axis, size in mesh.shape.items() if size > 1},
         pack_tokens=length,
-        attention=attention_path(mesh, architecture.head_dim, dtype),
-        experts=grouped_path(mesh) if architecture.experts else None,
+        attention=attention_kernels(architecture.layers, mesh, dtype),
+        experts=grouped_path(mesh) if architecture.route_width else None,
         parameters=sum(math.prod(weight.shape) for weight in base_table(architecture).values()),
         fits=all(each.fits for each in programs),
         gib_per_chip=max(each.gib_per_chip for each in programs),
         gib_available=round(available, 2),
         memory_share=share,
         gib_state=round(state, 2),
-        flops_per_pack=model_flops(architecture, length),
+        flops_per_pack=float(gradient_flops(architecture, Work(length, length**2 // 2, length))),
         programs=programs,
         sampler=sampler,
         advice=[],
@@ -170,26 +172,15 @@ def _sampler(
     calls = list(sampler_calls(settings, architecture, mesh))
     programs = [_compiled(call, available) for call in calls]
     most = max(each.gib_per_chip for each in programs)
-    pool: decode.KVCache = calls[0].arguments[1]
+    cache: decode.KVCache = calls[0].arguments[1]
     return SamplerPlan(
         chips=calls[0].mesh.size,
-        cache_tokens=len(pool.hidden),
+        cache_tokens=len(cache.hidden),
         fits=all(each.fits for each in programs),
         gib_per_chip=round(most - _gib(calls[0].idle), 2),
         gib_with_state=most,
         programs=programs,
     )
-
-
-def model_flops(a: Architecture, tokens: int) -> float:
-    """Of the products in a forward and a backward pass, with none computed twice."""
-    used = float(a.vocab_size * a.hidden_size)
-    for name, weight in base_table(a).items():
-        if weight.stacked and len(weight.shape) > 2:
-            share = a.experts_per_token / a.experts if name.startswith("expert_") else 1
-            used += math.prod(weight.shape) * share
-    attention = len(a.attention_layers) * a.heads * a.head_dim * tokens**2
-    return (4 if a.adapter else 6) * used * tokens + 6 * attention
 
 
 def advice(found: RunPlan, settings: TrainConfig, architecture: Architecture) -> Iterator[str]:
@@ -206,12 +197,12 @@ def advice(found: RunPlan, settings: TrainConfig, architecture: Architecture) ->
     if sizes["data"] > 1:
         yield "--mesh: move data to fsdp, so that no chip holds a copy of another's weights"
     crowded = found.gib_state > found.gib_available / 2
-    wider = 2 * sizes["sequence"]
     donor = next((axis for axis in PACKS if sizes[axis] % 2 == 0), None)
-    if donor and not crowded and architecture.heads % (wider * sizes["tensor"]) == 0:
-        changed = sizes | {donor: sizes[donor] // 2, "sequence": wider}
-        spec = ",".join(f"{axis}={size}" for axis, size in changed.items() if size > 1)
-        yield f"--mesh={spec} halves the tokens on each chip"
+    if donor and not crowded:
+        changed = sizes | {donor: sizes[donor] // 2, "sequence": 2 * sizes["sequence"]}
+        if all(split.allows(changed) for layer in architecture.layers for split in layer.splits()):
+            spec = ",".join(f"{axis}={size}" for axis, size in changed.items() if size > 1)
+            yield f"--mesh={spec} halves the tokens on each chip"
     if crowded:
         chips = found.chips * 2 ** math.ceil(math.log2(2 * found.gib_state / found.gib_available))
         yield (
@@ -301,7 +292,7 @@ def _abstract_batch(settings: TrainConfig, architecture: Architecture, mesh: Mes
     """A `TreeBatch` of shapes and shardings alone."""
     call = Call([0], [0], [0.0], (Span(0, 1),))
     tree = build_tree([call])
-    if architecture.experts:
+    if architecture.route_width:
         routes = np.zeros((len(tree.token), architecture.route_width), np.uint16)
         tree = msgspec.structs.replace(tree, routes=routes)
     [one] = pack_tree(tree, np.arange(1), tree.rows.logprob, pack_length(settings), 1)

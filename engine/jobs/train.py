@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager
 import jax
 
 from whiffletree.engine.config import TrainConfig
-from whiffletree.engine.kernels.tree_attention import attention_path
 from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.model.layers.attention import attention_kernels
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime import resume
@@ -153,7 +153,7 @@ def _start(
     progress: Progress,
 ) -> TrainState:
     """The state after the step that was `saved`. If none was, that after the warm start."""
-    path = attention_path(policy.mesh, policy.architecture.head_dim, policy.dtype)
+    path = attention_kernels(policy.architecture.layers, policy.mesh, policy.dtype)
     log.info("Tree attention: %s, on packs of %d tokens", path, pack_length(settings))
     if saved is not None:
         state = resume.resume_after(saved, settings, policy, run, checkpoints)

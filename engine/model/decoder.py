@@ -1,167 +1,41 @@
-"""One decoder for every family. The caller supplies whatever looks beyond a single token."""
+"""One decoder for every family: an embedding, the architecture's blocks, and a final norm."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
-from jax import Array
+from jaxtyping import Array, Float, Int, UInt16
 
-from whiffletree.engine.model.architecture import Architecture
-from whiffletree.engine.model.scan import scan_layers
-from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, STORAGE
+from whiffletree.engine.model.architecture import Architecture, Block
+from whiffletree.engine.model.layers.base import (
+    Cache,
+    Hidden,
+    Layer,
+    LayerWeights,
+    Matmul,
+    Step,
+    Tree,
+    Weight,
+    rms_norm,
+    times_transposed,
+)
+from whiffletree.engine.model.params import BLOCK_NORMS, base_table, weight_table
+from whiffletree.engine.model.scan import scan_blocks
+from whiffletree.engine.parallel.mesh import PACKS, sharding
+from whiffletree.proxy.errors import InputError
 
-type Attend[State] = Callable[[Array, Array, Array, Array, State], tuple[Array, State]]
-"""From queries, keys, values, the layer's index and a state, to mixed values and a new state.
-
-Here and below, the index counts only the layers of that kind.
-"""
-type Recall[State] = Callable[[Array, Array, State], tuple[list[Array], State]]
-"""From a convolution's input to that of each token's parent, grandparent and so on, or zeros."""
-type Mix[State] = Callable[[Array, Mapping[str, Array], Array, State], tuple[Array, State]]
-"""From the experts' input and the layer's weights to their output."""
+type Routes = UInt16[Array, "rows tokens route_width"]
+type Caches = tuple[Cache, ...]
+"""One for each of `Architecture.layers`, in that order."""
 
 _KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names("attention", "routes")
 # Norms and activations are cheaper to compute again than to store.
 _KEEP_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
     _KEEP_ATTENTION, jax.checkpoint_policies.dots_with_no_batch_dims_saveable
 )
-_LAYER = "model.layers.{}."
-_MODULES = {
-    "q": "self_attn.q_proj",
-    "k": "self_attn.k_proj",
-    "v": "self_attn.v_proj",
-    "o": "self_attn.o_proj",
-    "q_norm": "self_attn.q_norm",
-    "k_norm": "self_attn.k_norm",
-    "conv_in": "conv.in_proj",
-    "conv": "conv.conv",
-    "conv_out": "conv.out_proj",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-    "router": "mlp.gate",
-    "expert_gate": "mlp.experts.{}.gate_proj",
-    "expert_up": "mlp.experts.{}.up_proj",
-    "expert_down": "mlp.experts.{}.down_proj",
-    "attention_norm": "input_layernorm",
-    "mlp_norm": "post_attention_layernorm",
-    "final_norm": "norm",
-}
-_LFM2_MODULES = _MODULES | {
-    "o": "self_attn.out_proj",
-    "q_norm": "self_attn.q_layernorm",
-    "k_norm": "self_attn.k_layernorm",
-    "gate": "feed_forward.w1",
-    "up": "feed_forward.w3",
-    "down": "feed_forward.w2",
-    "attention_norm": "operator_norm",
-    "mlp_norm": "ffn_norm",
-    "final_norm": "embedding_norm",
-}
-
-
-class Weight(NamedTuple):
-    stored_as: str
-    """Its Hugging Face name. Each `{}` is a leading axis of ours: the layer, then the expert."""
-    shape: tuple[int, ...]
-    axes: tuple[str | tuple[str, ...] | None, ...]
-    layers: tuple[int, ...] = ()
-    """Those that have it."""
-
-    @property
-    def stacked(self) -> int:
-        return self.stored_as.count("{}")
-
-
-def weight_table(a: Architecture) -> dict[str, Weight]:
-    """The weights that training changes: with an adapter, only its own."""
-    if a.adapter is None:
-        return base_table(a)
-    table, base = {}, base_table(a)
-    for name, target in adaptable(a).items():
-        if target in a.adapter.targets:
-            stored_as, (count, rows, columns), (_, by_row, by_column), layers = base[name]
-            stem, rank = "base_model.model." + stored_as.removesuffix("weight"), a.adapter.rank
-            table[f"{name}_a"] = Weight(
-                f"{stem}lora_A.weight", (count, rank, columns), (None, None, by_column), layers
-            )
-            table[f"{name}_b"] = Weight(
-                f"{stem}lora_B.weight", (count, rows, rank), (None, by_row, None), layers
-            )
-    return table
-
-
-def adaptable(a: Architecture) -> dict[str, str]:
-    """The matrices that can take an adapter, and what PEFT calls each."""
-    # PEFT takes the MLP's names to mean the experts, wherever there are any.
-    names = (
-        "q",
-        "k",
-        "v",
-        "o",
-        "conv_in",
-        "conv_out",
-        *(() if a.experts else ("gate", "up", "down")),
-    )
-    table = base_table(a)
-    return {name: table[name].stored_as.split(".")[-2] for name in names if name in table}
-
-
-def base_table(a: Architecture) -> dict[str, Weight]:
-    """Matrices keep Hugging Face's [out, in] layout, so neither way needs a transpose."""
-    modules = _LFM2_MODULES if a.lfm2_names else _MODULES
-    queries, keys = a.heads * a.head_dim, a.kv_heads * a.head_dim
-    widening, narrowing = ("tensor", STORAGE), (STORAGE, "tensor")
-    table = {
-        "embedding": Weight("model.embed_tokens.weight", (a.vocab_size, a.hidden_size), widening),
-        "final_norm": Weight(f"model.{modules['final_norm']}.weight", (a.hidden_size,), (None,)),
-    }
-    if not a.tied_embedding:
-        table["head"] = Weight("lm_head.weight", (a.vocab_size, a.hidden_size), widening)
-
-    def add(layers: tuple[int, ...], name: str, shape: tuple[int, ...], axes: Any = ()) -> None:
-        stem, count = _LAYER + modules[name], len(layers)
-        if layers:
-            axes = axes or (None,) * len(shape)
-            table[name] = Weight(f"{stem}.weight", (count, *shape), (None, *axes), layers)
-        if layers and name in a.biased:
-            table[f"{name}_bias"] = Weight(f"{stem}.bias", (count, shape[0]), (None, None), layers)
-
-    for name, size in ("q", queries), ("k", keys), ("v", keys):
-        add(a.attention_layers, name, (size, a.hidden_size), widening)
-    add(a.attention_layers, "o", (a.hidden_size, queries), narrowing)
-    add(a.convolution_layers, "conv_in", (3 * a.hidden_size, a.hidden_size), widening)
-    add(a.convolution_layers, "conv", (a.hidden_size, 1, a.taps))
-    add(a.convolution_layers, "conv_out", (a.hidden_size, a.hidden_size), narrowing)
-    for name in "gate", "up":
-        add(a.mlp_layers, name, (a.mlp_width, a.hidden_size), widening)
-    add(a.mlp_layers, "down", (a.hidden_size, a.mlp_width), narrowing)
-    add(a.expert_layers, "router", (a.experts, a.hidden_size), (None, STORAGE))
-    for name in "expert_gate", "expert_up":
-        shape = a.experts, a.expert_width, a.hidden_size
-        add(a.expert_layers, name, shape, ("expert", "tensor", EXPERT_STORAGE))
-    shape = a.experts, a.hidden_size, a.expert_width
-    add(a.expert_layers, "expert_down", shape, ("expert", EXPERT_STORAGE, "tensor"))
-    for name in "attention_norm", "mlp_norm":
-        add(tuple(range(a.layers)), name, (a.hidden_size,))
-    for name in "q_norm", "k_norm":
-        add(a.attention_layers if a.qk_norm else (), name, (a.head_dim,))
-    return table
-
-
-def times_transposed(x: Array, matrix: Array) -> Array:
-    return jnp.einsum("...i,oi->...o", x, matrix)
-
-
-def _rounded(x: Array, y: Array) -> Array:
-    """A product that cannot be fused into a sum, behind a bound that changes no value.
-
-    A CPU may fuse it in a loop's last rows alone, and a token's bits would depend on its row.
-    """
-    return jnp.minimum(x * y, np.finfo(np.float32).max)
+_INDICES = "layer indices"
 
 
 @struct.dataclass
@@ -192,99 +66,97 @@ class Decoder:
         return self.weights[name]
 
     @property
-    def head(self) -> Array:
+    def head(self) -> Float[Array, "vocab hidden"]:
         return self.weight("embedding" if self.architecture.tied_embedding else "head")
 
-    def __call__[State](
-        self,
-        tokens: Array,
-        positions: Array,
-        attend: Attend[State],
-        state: State,
-        *,
-        recall: Recall[State] | None = None,
-        mix: Mix[State] | None = None,
-        remat: bool = False,
-        forward_only: bool = False,
-        multiply: Callable[[Array, Array], Array] = times_transposed,
-        place: Callable[[Array], Array] = lambda x: x,
-        place_embedding: Callable[[Array], Array] = lambda x: x,
-    ) -> tuple[Array, State]:
-        """Final hidden states, [rows, tokens, width]. `place` pins them to their devices.
-
-        `forward_only` reads weights where they lie, which would make a gradient slow.
-        """
+    def tree_pass(self, tokens: Int[Array, "packs tokens"], tree: Tree, remat: bool) -> Hidden:
+        """The final hidden states of the trainer's packs."""
         a = self.architecture
-        angles = positions[..., None, None] * jnp.array(a.rope_frequencies, jnp.float32)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        layers_of = {n: w.layers for n, w in (base_table(a) | weight_table(a)).items() if w.stacked}
+        if a.route_width and tree.routes is not None and tree.routes.shape[-1] != a.route_width:
+            raise InputError(
+                f"the sampler recorded {tree.routes.shape[-1]} experts for each token, and this "
+                f"model chooses {a.route_width}: they are not the same model"
+            )
 
-        def norm(x: Array, scale: Array) -> Array:
-            wide = x.astype(jnp.float32)
-            wide *= jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + a.norm_epsilon)
-            return (wide * scale).astype(x.dtype)
+        def pin(x: Array, *axes: str | tuple[str, ...]) -> Array:
+            pinned: Array = jax.lax.with_sharding_constraint(x, sharding(tree.mesh, *axes))
+            return pinned
 
-        def rotate(x: Array) -> Array:
-            (low, high), times = jnp.split(x, 2, -1), _rounded if forward_only else jnp.multiply
-            halves = times(low, cos) - times(high, sin), times(high, cos) + times(low, sin)
-            return jnp.concat(halves, axis=-1).astype(x.dtype)
+        def run(block: Block, x: Hidden, arrays: dict[str, Array]) -> Hidden:
+            for layer, norm, w in self._layers_of(block, arrays, times_transposed):
+                x = pin(x + passes[layer](w.norm(norm, x), w), PACKS, "sequence")
+            return x
 
-        def layer(carry: tuple[Array, State], inputs: dict[str, Any]) -> tuple[Array, State]:
-            (x, state), w = carry, inputs
-            if forward_only:
-                w = {n: self.weight(n)[inputs[n]] for n in layers_of if n in inputs}
+        tokens, position = (pin(each, PACKS, "sequence") for each in (tokens, tree.position))
+        passes = {layer: layer.tree_pass(tree._replace(position=position)) for layer in a.layers}
+        # Gathered first, since otherwise every device would look up the tokens of every pack.
+        x = pin(self._embed(pin(self.weight("embedding"), "tensor"), tokens), PACKS, "sequence")
+        policy = _KEEP_ATTENTION if remat else _KEEP_PRODUCTS
+        x = self._scan(jax.checkpoint(run, policy=policy, static_argnums=(0,)), x, self.weight)
+        return rms_norm(x, self.weight("final_norm"), a.norm_epsilon)
 
-            def project(name: str, x: Array) -> Array:
-                y = multiply(x, w[name])
-                if a.adapter and f"{name}_a" in w:
-                    y += (x @ w[f"{name}_a"].T * a.adapter.scale) @ w[f"{name}_b"].T
-                return y + w[f"{name}_bias"] if name in a.biased else y
+    def decode_step(
+        self, tokens: Int[Array, "rows tokens"], step: Step, caches: Caches, matmul: Matmul
+    ) -> tuple[Hidden, Caches, Routes]:
+        """The final hidden states of a sampler's call, the caches after it, and its routes."""
+        a = self.architecture
+        steps = {layer: layer.decode_step(step) for layer in a.layers}
+        type Carry = tuple[Hidden, Caches, Array]
 
-            h = norm(x, w["attention_norm"])
-            if "conv" in w:
-                assert recall is not None
-                before, after, h = jnp.split(project("conv_in", h), 3, -1)
-                earlier, state = recall(h := before * h, inputs["convolution_index"], state)
-                kernel = w["conv"][:, 0, ::-1].T.astype(jnp.float32)
-                mixed = sum(tap * each for tap, each in zip(kernel, [h, *earlier], strict=True))
-                mixed = jnp.asarray(mixed + w.get("conv_bias", 0), x.dtype)
-                x = place(x + project("conv_out", after * mixed))
-            else:
-                q, k, v = (project(n, h).reshape(*tokens.shape, -1, a.head_dim) for n in "qkv")
-                if a.qk_norm:
-                    q, k = norm(q, w["q_norm"]), norm(k, w["k_norm"])
-                mixed, state = attend(rotate(q), rotate(k), v, inputs["attention_index"], state)
-                x = place(x + project("o", mixed.reshape(*tokens.shape, -1)))
-            h = norm(x, w["mlp_norm"])
-            if "router" in w:
-                assert mix is not None
-                h, state = mix(h, w, inputs["expert_index"], state)
-            else:
-                h = project("down", jax.nn.silu(project("gate", h)) * project("up", h))
-            return place(x + h), state
+        def run(block: Block, carry: Carry, numbers: dict[str, Array]) -> Carry:
+            x, caches, routes = carry
+            by_layer = dict(zip(steps, caches, strict=True))
+            arrays = {n: at if n == _INDICES else self.weight(n)[at] for n, at in numbers.items()}
+            for layer, norm, w in self._layers_of(block, arrays, matmul):
+                change, cache = steps[layer](w.norm(norm, x), w, by_layer[layer])
+                if layer.routes_per_token():
+                    routes = routes.at[:, :, w.index].set(cache.pop("routes").astype(routes.dtype))
+                x, by_layer[layer] = x + change, cache
+            return x, tuple(by_layer.values()), routes
 
-        members = layers_of | {
-            "attention_index": a.attention_layers,
-            "convolution_index": a.convolution_layers,
-            "expert_index": a.expert_layers,
-        }
-        stacks = {name: jnp.arange(len(layers)) for name, layers in members.items()}
-        if not forward_only:
-            stacks |= {name: self.weight(name) for name in layers_of}
+        per_layer = max(layer.routes_per_token() for layer in a.layers)
+        routes = jnp.zeros((*tokens.shape, a.route_width // (per_layer or 1), per_layer), "uint16")
+        start: Carry = self._embed(self.weight("embedding"), tokens), caches, routes
+        # The scans run over numbers, and `run` indexes the weights. Splitting the weights
+        # between the scans suits a gradient, but here it would copy them in every call.
+        x, caches, routes = self._scan(run, start, lambda name: jnp.arange(len(self.weight(name))))
+        hidden = rms_norm(x, self.weight("final_norm"), a.norm_epsilon)
+        return hidden, caches, routes.reshape(*tokens.shape, a.route_width)
+
+    def _embed(
+        self, table: Float[Array, "vocab hidden"], tokens: Int[Array, "rows tokens"]
+    ) -> Hidden:
         # Through float32, so that the gradients of a frequent token are not summed in bfloat16.
-        embedding = place_embedding(self.weight("embedding"))
-        embedded = embedding.astype(jnp.float32)[tokens].astype(self.head.dtype)
-        x, state = scan_layers(
-            jax.checkpoint(layer, policy=_KEEP_ATTENTION if remat else _KEEP_PRODUCTS),
-            (place(embedded), state),
-            stacks,
-            [frozenset(name for name in members if n in members[name]) for n in range(a.layers)],
-        )
-        return norm(x, self.weight("final_norm")), state
+        return table.astype(jnp.float32)[tokens].astype(self.head.dtype)
+
+    def _scan[Carry](
+        self,
+        run: Callable[[Block, Carry, dict[str, Array]], Carry],
+        carry: Carry,
+        stack: Callable[[str], Array],
+    ) -> Carry:
+        """Gives `run` each block's entry of `stack(name)`, for every weight that the block has."""
+        a = self.architecture
+        table = base_table(a) | weight_table(a)
+        users = {name: {a.blocks[n] for n in w.blocks} for name, w in table.items() if w.blocks}
+        stacks = {name: stack(name) for name in users}
+        order = [layer for block in a.blocks for layer in block]
+        indices = [order[:at].count(layer) for at, layer in enumerate(order)]
+        stacks[_INDICES] = jnp.array(indices).reshape(len(a.blocks), -1)
+        return scan_blocks(run, carry, a.blocks, stacks, users | {_INDICES: set(a.blocks)})
+
+    def _layers_of(
+        self, block: Block, arrays: Mapping[str, Array], matmul: Matmul
+    ) -> Iterator[tuple[Layer, str, LayerWeights]]:
+        """Each layer of a block, with the name of the norm before it and its weights."""
+        a = self.architecture
+        scale = a.adapter.scale if a.adapter else None
+        for layer, norm, index in zip(block, BLOCK_NORMS, arrays[_INDICES], strict=True):
+            yield layer, norm, LayerWeights(arrays, index, a.norm_epsilon, scale, matmul)
 
 
 def trainable[T](tree: T) -> T:
-    """Without the frozen bases of its decoders."""
+    """The same pytree without the frozen bases of its decoders."""
     part: T = jax.tree.map(lambda x: x.on(None) if _is_decoder(x) else x, tree, is_leaf=_is_decoder)
     return part
 

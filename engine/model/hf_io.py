@@ -23,7 +23,10 @@ from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
 from whiffletree.engine.model.architecture import Architecture
-from whiffletree.engine.model.decoder import Decoder, Weight, base_table, weight_table
+from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.model.hub import read_architecture
+from whiffletree.engine.model.layers.base import Weight
+from whiffletree.engine.model.params import base_table, check_divides, weight_table
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, STORAGE, sharding
 from whiffletree.proxy.errors import InputError
@@ -57,7 +60,7 @@ def shardings(architecture: Architecture, mesh: Mesh) -> Decoder:
 
 
 def gathered(model: Decoder, mesh: Mesh) -> Decoder:
-    """Split only as it is while it computes, so that no call has to gather weights."""
+    """Splits the weights along `tensor` and `expert` alone, so that no call has to gather them."""
     placed: Decoder = jax.device_put(model, gathered_shardings(model, mesh))
     return placed
 
@@ -85,7 +88,7 @@ def random_decoder(architecture: Architecture, mesh: Mesh, seed: int) -> Decoder
 
 def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Decoder:
     """Each device's part of each weight is read from disk and sent straight to it."""
-    architecture = Architecture.read(folder)
+    architecture = read_architecture(folder)
     check_divides(mesh, architecture)
     with reading(folder, architecture, mesh, dtype) as load:
         return Decoder.made(architecture, load)
@@ -144,7 +147,7 @@ def fetch_layers(
     array: jax.Array, weight: Weight, dtype: DTypeLike, factors: Any = None
 ) -> Iterator[NDArray[Any]]:
     """Each of a weight's stored tensors, gathered a layer at a time."""
-    for layer in range(len(weight.layers)) if weight.stacked else [None]:
+    for layer in range(len(weight.blocks)) if weight.stacked else [None]:
         part = array if layer is None else _layer(array, layer, factors)
         if not part.is_fully_addressable:
             part = multihost_utils.process_allgather(part, tiled=True)
@@ -202,7 +205,9 @@ def write_files(
 
 
 def _names(weight: Weight) -> list[str]:
-    leading = [weight.layers, range(weight.shape[1])][: weight.stacked] if weight.stacked else []
+    leading = (
+        [weight.blocks, *map(range, weight.shape[1 : weight.stacked])] if weight.stacked else []
+    )
     return [weight.stored_as.format(*at) for at in itertools.product(*leading)]
 
 
@@ -228,22 +233,3 @@ def _tensors(
                 if name not in tensors or tensors[name].get_shape() != shape:
                     raise InputError(f"{folder}: the weights lack {name} of shape {shape}")
         yield tensors
-
-
-def check_divides(mesh: Mesh, architecture: Architecture) -> None:
-    a = architecture
-    if mesh.shape["expert"] > 1 and not a.experts:
-        raise InputError(f"--mesh: expert={mesh.shape['expert']}, but the model has no experts")
-    for axes, what, size in (
-        (["tensor"], "key-value heads", a.kv_heads),
-        (["sequence", "tensor"], "attention heads", a.heads),
-        (["tensor"], "MLP width", a.mlp_width),
-        (["tensor"], "expert width", a.expert_width),
-        (["tensor"], "vocabulary", a.vocab_size),
-        (["tensor"], "width", a.hidden_size if a.convolution_layers else 0),
-        (["expert"], "experts", a.experts),
-        (STORAGE, "width", a.hidden_size),
-    ):
-        if size % math.prod(mesh.shape[axis] for axis in axes):
-            named = " x ".join(f"{x}={mesh.shape[x]}" for x in axes if mesh.shape[x] > 1)
-            raise InputError(f"--mesh: {named} does not divide the model's {what} ({size})")

@@ -12,8 +12,10 @@ from jax.typing import DTypeLike
 
 from whiffletree.engine.config import LoraConfig
 from whiffletree.engine.model.architecture import Adapter, Architecture
-from whiffletree.engine.model.decoder import Decoder, Weight, adaptable, weight_table
+from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import fetch_layers, write_files
+from whiffletree.engine.model.layers.base import Weight
+from whiffletree.engine.model.params import lora_targets, weight_table
 from whiffletree.engine.parallel.mesh import sharding
 from whiffletree.proxy.errors import InputError
 
@@ -26,7 +28,7 @@ def adapted(architecture: Architecture, lora: LoraConfig) -> Architecture:
         if lora != LoraConfig():
             raise InputError("--lora_rank=0: --lora_alpha and --lora_targets need a rank")
         return architecture
-    known = sorted(set(adaptable(architecture).values()))
+    known = sorted(set(lora_targets(architecture).values()))
     targets = sorted(set(lora.lora_targets.replace(",", " ").split())) or known
     if unknown := [each for each in targets if each not in known]:
         raise InputError(f"--lora_targets: {unknown[0]} is not among {', '.join(known)}")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.hf_io import random_decoder, save_weights
+from whiffletree.engine.model.hub import read_architecture
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy.rendering.renderer import CHATML
@@ -46,7 +46,7 @@ def make_tiny_model(folder: Path, **changes: object) -> None:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "config.json").write_text(json.dumps(_CONFIG | changes))
-    save_weights(random_decoder(Architecture.read(folder), make_mesh("data=1"), seed=0), folder)
+    save_weights(random_decoder(read_architecture(folder), make_mesh("data=1"), seed=0), folder)
 
 
 def _corpus() -> Iterable[str]:

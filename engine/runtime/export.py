@@ -14,19 +14,16 @@ import jax
 
 from whiffletree.engine.config import ExportForm, StoredType, TrainConfig
 from whiffletree.engine.model import lora
-from whiffletree.engine.model.architecture import (
-    EXPORT_VERSION,
-    Adapter,
-    Architecture,
-    locate,
-)
-from whiffletree.engine.model.decoder import Decoder, base_table
+from whiffletree.engine.model.architecture import Adapter
+from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import (
     abstract_decoder,
     reading,
     save_weights,
     write_weights,
 )
+from whiffletree.engine.model.hub import EXPORT_VERSION, locate, read_architecture
+from whiffletree.engine.model.params import base_table
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.policy import OpenPolicy, make_tokenizer_portable
@@ -127,7 +124,7 @@ def _described(
         (folder / EXPORT_STAMP).write_text(json.dumps(stamp))
         if (generation := folder / "generation_config.json").exists():
             # This turns top-k off. SGLang refuses 0; transformers refuses -1 and defaults to 50.
-            _amend(generation, top_k=Architecture.read(description).vocab_size)
+            _amend(generation, top_k=read_architecture(description).vocab_size)
         if (tokenizer := folder / "tokenizer_config.json").exists():
             make_tokenizer_portable(tokenizer)
         if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
@@ -177,7 +174,7 @@ def export_run(
     with Checkpoints(run.checkpoints) as checkpoints, contextlib.ExitStack() as stack:
         described = stack.enter_context(local_copy(run.model))
         adapter, mesh = lora.read_config(described)[0], make_mesh("data=1")
-        architecture = dataclasses.replace(Architecture.read(described), adapter=adapter)
+        architecture = dataclasses.replace(read_architecture(described), adapter=adapter)
         if adapter is None and (form == "adapter" or base_name):
             flag = "--base_model" if base_name else "--export_as=adapter"
             raise InputError(f"{flag}: {run.path} was trained without LoRA")

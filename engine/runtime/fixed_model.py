@@ -47,7 +47,7 @@ def _open_sampler(
 ) -> AbstractContextManager[Sampler]:
     if not settings.servers.wanted:
         return contextlib.nullcontext(policy.sampler(policy.load(policy.dtype), version=0))
-    routes = isinstance(settings, CollectConfig) and bool(policy.architecture.experts)
+    routes = isinstance(settings, CollectConfig) and bool(policy.architecture.route_width)
     needs = Needs(max_context=policy.max_context, routes=routes, dtype=settings.policy.dtype)
     fleet = open_fleet(settings.servers, policy.folder, needs, folder.local / "sglang")
     return background.holding(fleet)

@@ -13,9 +13,11 @@ from jax.typing import DTypeLike
 from msgspec.structs import replace
 
 from whiffletree.engine.config import PolicyConfig, RunConfig
-from whiffletree.engine.model.architecture import Architecture, locate
+from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.decoder import Decoder
-from whiffletree.engine.model.hf_io import check_divides, load_decoder
+from whiffletree.engine.model.hf_io import load_decoder
+from whiffletree.engine.model.hub import locate, read_architecture
+from whiffletree.engine.model.params import check_divides
 from whiffletree.engine.model.tiny import make_tiny_model
 from whiffletree.engine.parallel import multihost, placement
 from whiffletree.engine.parallel.mesh import on_cpu
@@ -67,7 +69,7 @@ def open_policy(settings: PolicyConfig, sampling: SamplingConfig) -> OpenPolicy:
             (folder / Path(name).name).write_bytes(data)
     else:
         folder = locate(settings.model)
-    architecture = Architecture.read(folder)
+    architecture = read_architecture(folder)
     check_divides(mesh, architecture)
     if sampling.max_context > architecture.max_positions:
         raise InputError(

@@ -232,7 +232,7 @@ def _open_servers(
     adapter = adapted(policy.architecture, settings.lora).adapter
     needs = Needs(
         max_context=policy.max_context,
-        routes=bool(policy.architecture.experts),
+        routes=bool(policy.architecture.route_width),
         publishes=True,
         dtype=np.dtype(policy.dtype).name,
         lora_rank=settings.lora.lora_rank,

@@ -2,120 +2,71 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.sharding import Mesh
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt16, UInt32
 
-from whiffletree.engine.model.decoder import Decoder, times_transposed
-from whiffletree.engine.model.moe import mix_shared, route
+from whiffletree.engine.kernels.cached_attention import AttentionPlan
+from whiffletree.engine.model.decoder import Caches, Decoder, Routes
+from whiffletree.engine.model.layers.base import CacheArray, Matmul, Step, times_transposed
 from whiffletree.engine.parallel.mesh import on_cpu, sharding
-from whiffletree.engine.sampler.attention import attend
-from whiffletree.engine.sampler.attention_plan import AttentionPlan
 
 _GROUP, _WORTH_A_LOOP = 32, 2**16
 
 
 class KVCache(NamedTuple):
-    keys: Array
-    """[attention layers, kv_heads, slots, head_dim]"""
-    values: Array
-    hidden: Array
-    """[slots, width], so that a late arrival can sample after any stored token."""
-    convolved: Array
-    """[convolution layers, slots, width]: their inputs, so that any token can be extended."""
+    """All that the devices keep of the cached tokens: keys and values, and other layers' state."""
+
+    layers: Caches
+    hidden: Float[Array, "slots hidden"]
+    """The final hidden states, so that a later request can sample after any cached token."""
 
 
 def abstract_kv_cache(model: Decoder, slots: int, mesh: Mesh) -> KVCache:
-    a, dtype = model.architecture, model.head.dtype
-    shape = len(a.attention_layers), a.kv_heads, slots, a.head_dim
-    by_head, by_channel = sharding(mesh, None, "tensor"), sharding(mesh, None, None, "tensor")
-    channels = a.hidden_size if a.convolution_layers else 0
-    array: Any = functools.partial(jax.ShapeDtypeStruct, dtype=dtype)
-    return KVCache(
-        array(shape, sharding=by_head),
-        array(shape, sharding=by_head),
-        array((slots, a.hidden_size), sharding=sharding(mesh)),
-        array((len(a.convolution_layers), slots, channels), sharding=by_channel),
+    def abstract(array: CacheArray, *leading: int) -> Any:
+        where = sharding(mesh, *[None] * len(leading), *array.axes)
+        dtype = array.dtype or model.head.dtype
+        return jax.ShapeDtypeStruct((*leading, *array.shape), dtype, sharding=where)
+
+    layers = tuple(
+        {name: abstract(array, count) for name, array in layer.cache(slots).items()}
+        for layer, count in model.architecture.layers.items()
     )
+    return KVCache(layers, abstract(CacheArray((slots, model.architecture.hidden_size))))
 
 
 def empty_kv_cache(model: Decoder, slots: int, mesh: Mesh) -> KVCache:
     shapes = abstract_kv_cache(model, slots, mesh)
-    return KVCache(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in shapes))
+    cache: KVCache = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
+    return cache
 
 
-def looks_back(model: Decoder) -> int:
-    """How many tokens before its own a convolution reads."""
-    return model.architecture.taps - 1 if model.architecture.convolution_layers else 0
-
-
-type _State = tuple[KVCache, Array]
-"""The pool, and the routes of the call's tokens."""
-
-
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="pool")
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="cache")
 def extend(
     model: Decoder,
-    pool: KVCache,
-    tokens: Array,
-    positions: Array,
-    window: Array,
+    cache: KVCache,
+    tokens: Int[Array, "rows tokens"],
+    positions: Int[Array, "rows tokens"],
+    window: Int[Array, "rows lookback+tokens"],
     plan: AttentionPlan,
     mesh: Mesh,
-) -> _State:
-    """Computes [rows, tokens] into the pool.
-
-    `window` has their slots, after those of the `looks_back` tokens before them. Padding has a
-    slot past the end. A row may read slots that another row of this call fills.
-    """
-    a, back, width = model.architecture, looks_back(model), tokens.shape[1]
-    slots = window[:, back:]
-
-    def store_and_attend(
-        q: Array, k: Array, v: Array, layer: Array, state: _State
-    ) -> tuple[Array, _State]:
-        pool, at = state[0], (layer, jnp.arange(k.shape[2]), slots[..., None])
-        keys, values = pool.keys.at[at].set(k, mode="drop"), pool.values.at[at].set(v, mode="drop")
-        mixed = attend(q, keys, values, layer, positions, plan)
-        return mixed, (pool._replace(keys=keys, values=values), state[1])
-
-    def recall(x: Array, layer: Array, state: _State) -> tuple[list[Array], _State]:
-        stored = state[0].convolved.at[layer, slots].set(x, mode="drop")
-        seen = stored.at[layer, window].get(mode="fill", fill_value=0)
-        earlier = [seen[:, start : start + width] for start in reversed(range(back))]
-        return earlier, (state[0]._replace(convolved=stored), state[1])
-
-    def mix(x: Array, w: Mapping[str, Array], layer: Array, state: _State) -> tuple[Array, _State]:
-        (pool, routes), (choice, gates) = state, route(x, w["router"], a)
-        wanted = jnp.where((slots < len(pool.hidden))[..., None], choice, a.experts)
-        routes = routes.at[:, :, layer].set(choice.astype(routes.dtype))
-        return mix_shared(x, wanted, gates, w, mesh), (pool, routes)
-
-    routes = jnp.zeros((*tokens.shape, len(a.expert_layers), a.experts_per_token), jnp.uint16)
-    hidden, (pool, routes) = model(
-        tokens,
-        positions,
-        store_and_attend,
-        (pool, routes),
-        recall=recall,
-        mix=mix,
-        forward_only=True,
-        multiply=_on_cpu_for(slots < len(pool.hidden)) if on_cpu(mesh) else times_transposed,
-    )
-    pool = pool._replace(hidden=pool.hidden.at[slots].set(hidden, mode="drop"))
-    return pool, routes.reshape(*tokens.shape, a.route_width)
+) -> tuple[KVCache, Routes]:
+    """Computes the tokens into the cache. `Step` describes the arguments."""
+    used = window[:, model.architecture.lookback :] < len(cache.hidden)
+    step = Step(positions, window, used, plan, mesh)
+    matmul = _cpu_matmul(used) if on_cpu(mesh) else times_transposed
+    hidden, layers, routes = model.decode_step(tokens, step, cache.layers, matmul)
+    return KVCache(layers, cache.hidden.at[step.slots].set(hidden, mode="drop")), routes
 
 
-def _on_cpu_for(used: Array) -> Callable[[Array, Array], Array]:
+def _cpu_matmul(used: Bool[Array, "*batch"]) -> Matmul:
     """`times_transposed` in groups of rows, up to the last row that is used.
 
-    So padding costs little, and every row meets the same shape. The matrix comes first, since a
-    CPU repacks a product's second operand, which for so few rows costs more than the rest.
+    Padding then costs little, and every row is computed in the same shape. The matrix is the first
+    operand because a CPU repacks the second, which would cost more than the product itself.
     """
     groups = jnp.where(used.ravel(), jnp.arange(used.size) // _GROUP + 1, 0).max()
 
@@ -133,41 +84,41 @@ def _on_cpu_for(used: Array) -> Callable[[Array, Array], Array]:
 
 
 class Tips(NamedTuple):
-    """The last token of each distinct path, by row."""
+    """The last token of each distinct path. Each is a row of the call."""
 
-    token: ArrayLike
-    position: ArrayLike
-    window: ArrayLike
-    """[rows, looks_back + steps]: slots before the tip's, the tip's, and spare ones after it."""
-    computed: ArrayLike
-    temperature: ArrayLike
+    token: Int[ArrayLike, " rows"]
+    position: Int[ArrayLike, " rows"]
+    window: Int[ArrayLike, "rows lookback+steps"]
+    """The slots before the tip's, the tip's own, and spare ones for the tokens after it."""
+    computed: Bool[ArrayLike, " rows"]
+    """Whether the tip is in the cache already."""
+    temperature: Float[ArrayLike, " rows"]
 
 
 class Draws(NamedTuple):
-    """By request. Those on one row share its computation for as long as they draw alike."""
+    """The requests. Those of one row share its computation while they draw the same tokens."""
 
-    row: ArrayLike
-    seed: ArrayLike
-    drawn: ArrayLike
+    row: Int[ArrayLike, " requests"]
+    seed: UInt32[ArrayLike, "requests 2"]
+    drawn: Int[ArrayLike, " requests"]
     """How many tokens the request has already."""
-    most: ArrayLike
+    most: Int[ArrayLike, " requests"]
     """How many it may draw in this call."""
-    stops: ArrayLike
+    stops: Int[ArrayLike, "requests stops"]
 
 
 class Decoded(NamedTuple):
-    pool: KVCache
-    tokens: Array
-    """[steps, requests]; -1 once a request has stopped or parted from its row."""
-    logprobs: Array
-    routes: Array
-    """[steps, rows, route width]"""
+    cache: KVCache
+    tokens: Int[Array, "steps requests"]
+    """-1 once a request has stopped, or has drawn another token than its row follows."""
+    logprobs: Float[Array, "steps requests"]
+    routes: UInt16[Array, "steps rows route_width"]
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "mesh"), donate_argnames="pool")
+@functools.partial(jax.jit, static_argnames=("steps", "mesh"), donate_argnames="cache")
 def decode(
     model: Decoder,
-    pool: KVCache,
+    cache: KVCache,
     tips: Tips,
     draws: Draws,
     plan: AttentionPlan,
@@ -175,10 +126,10 @@ def decode(
     steps: int,
     mesh: Mesh,
 ) -> Decoded:
-    """After `least_steps`, it returns as soon as any request has left."""
+    """Draws up to `steps` tokens a request. After `least_steps`, it returns once any has left."""
     first_token, position, window, computed, temperature = map(jnp.asarray, tips)
     row, seed, drawn, most, stops = map(jnp.asarray, draws)
-    rows, requests, back = len(first_token), len(row), looks_back(model)
+    rows, requests, back = len(first_token), len(row), model.architecture.lookback
     type Carry = tuple[Array, Array, Array, Decoded]
 
     def goes_on(carry: Carry) -> Array:
@@ -190,23 +141,23 @@ def decode(
         near = jax.lax.dynamic_slice_in_dim(window, step, back + 1, axis=1)
         used = jnp.zeros(rows, bool).at[row].max(active)
         wanted = used & ((step > 0) | ~computed)
-        filled = jnp.where(wanted[:, None], near, len(out.pool.hidden))
+        filled = jnp.where(wanted[:, None], near, len(out.cache.hidden))
         at = (position + step)[:, None]
-        # As a loop of one turn or none, since `cond` would copy the pool.
-        pool, routes = jax.lax.fori_loop(
+        # This loop runs once or not at all. It is no `cond`, since that would copy the cache.
+        cache, routes = jax.lax.fori_loop(
             0,
             wanted.any().astype(jnp.int32),
             lambda _, state: extend(model, state[0], token[:, None], at, filled, plan, mesh),
-            (out.pool, out.routes[0, :, None]),
+            (out.cache, out.routes[0, :, None]),
         )
-        hidden = pool.hidden.at[near[:, back]].get(mode="clip")
+        hidden = cache.hidden.at[near[:, back]].get(mode="clip")
         if on_cpu(mesh) and hidden.dtype == jnp.float32:
-            logits = _on_cpu_for(used)(hidden, model.head)
+            logits = _cpu_matmul(used)(hidden, model.head)
         else:
             logits = jnp.einsum("rd,vd->rv", hidden, model.head, preferred_element_type=jnp.float32)
         ids, logprobs = _draw(logits / temperature[:, None], row, seed, drawn + step)
         out = Decoded(
-            pool,
+            cache,
             out.tokens.at[step].set(jnp.where(active, ids, -1)),
             out.logprobs.at[step].set(logprobs),
             out.routes.at[step].set(routes[:, 0]),
@@ -218,7 +169,7 @@ def decode(
         return step + 1, ids[leader], active & (ids == ids[leader][row]), out
 
     out = Decoded(
-        pool,
+        cache,
         jnp.full((steps, requests), -1, jnp.int32),
         jnp.zeros((steps, requests), jnp.float32),
         jnp.zeros((steps, rows, model.architecture.route_width), jnp.uint16),
@@ -227,15 +178,20 @@ def decode(
     return jax.lax.while_loop(goes_on, one_step, start)[3]
 
 
-def _draw(logits: Array, rows: Array, seeds: Array, counters: Array) -> tuple[Array, Array]:
+def _draw(
+    logits: Float[Array, "rows vocab"],
+    rows: Int[Array, " requests"],
+    seeds: UInt32[Array, "requests 2"],
+    counters: Int[Array, " requests"],
+) -> tuple[Int[Array, " requests"], Float[Array, " requests"]]:
     """A token and its log-prob for each request, from the logits of its row.
 
     Drawing a block of the vocabulary and then a token within it is exact, and needs random
     numbers for about twice the square root of the vocabulary, not for all of it.
     """
-    count, vocabulary = logits.shape
-    width = 2 ** round(math.log2(vocabulary) / 2)
-    logits = jnp.pad(logits, ((0, 0), (0, -vocabulary % width)), constant_values=-jnp.inf)
+    count, vocab_size = logits.shape
+    width = 2 ** round(math.log2(vocab_size) / 2)
+    logits = jnp.pad(logits, ((0, 0), (0, -vocab_size % width)), constant_values=-jnp.inf)
     logits = logits.reshape(count, -1, width)
     block_logits = jax.nn.logsumexp(logits, -1)
     totals = jax.nn.logsumexp(block_logits, -1)

@@ -10,23 +10,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from numpy.typing import NDArray
+from jaxtyping import Int
 
+from whiffletree.engine.kernels.cached_attention import AttentionPlan
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import gathered
 from whiffletree.engine.parallel.mesh import first_tensor_group, on_cpu, sharding
 from whiffletree.engine.sampler import decode
-from whiffletree.engine.sampler.attention_plan import AttentionPlan, ReadConfig, RowPath, plan_reads
+from whiffletree.engine.sampler.attention_plan import ReadConfig, RowPath, plan_reads
 from whiffletree.engine.sampler.prefix_cache import PrefixCache
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest
 
 
 class _Shapes(NamedTuple):
-    """One shape for each kind of call: XLA rounds differently in another, and which shape a token
-    met would depend on when its request arrived."""
+    """Each kind of call has one fixed shape. XLA rounds differently in different shapes, so with
+    several, a token's result would depend on when its request arrived."""
 
     running: int
+    """The most requests that are served at once."""
     decode_rows: int
     decode_reads: ReadConfig
     least_steps: int
@@ -46,7 +48,7 @@ _ACCELERATOR_SHAPES = _Shapes(
     128, 64, ReadConfig(256, (64, 8, 1), 2048, 128), 8, 16, 16, 128, ReadConfig(1024, (1,), 16, 16)
 )
 _STOPS = 4
-"""Stop tokens that the device knows of. What it draws after any other is discarded."""
+"""How many stop tokens the device checks. The host checks the rest, and discards what follows."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,29 +79,29 @@ def abstract_arguments(
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The shapes of the arguments of `decode.extend` and `decode.decode`, to compile ahead."""
     shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
-    slots, back = max(cache_tokens, max_context), decode.looks_back(model)
-    pool = decode.abstract_kv_cache(model, slots, mesh)
+    slots, back = max(cache_tokens, max_context), model.architecture.lookback
+    kv_cache = decode.abstract_kv_cache(model, slots, mesh)
 
     def array(*shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh))
 
-    def plan(reading: ReadConfig, count: int) -> Any:
-        one = plan_reads([RowPath([0], 0)], reading, count, max_context, slots)
+    def plan(reads: ReadConfig, count: int) -> Any:
+        one = plan_reads([RowPath([0], 0)], reads, count, max_context, slots)
         return jax.tree.map(lambda x: array(*x.shape), one)
 
     count, width = shapes.prefill_rows, shapes.prefill_tokens
     tokens = array(count, width), array(count, width), array(count, back + width)
-    prefill = model, pool, *tokens, plan(shapes.prefill_reads, count), mesh
+    prefill = model, kv_cache, *tokens, plan(shapes.prefill_reads, count), mesh
     rows, running, steps = shapes.decode_rows, shapes.running, shapes.most_steps
     computed, temperature = array(rows, dtype=bool), array(rows, dtype=np.float32)
     tips = decode.Tips(array(rows), array(rows), array(rows, back + steps), computed, temperature)
     seeds, stops = array(running, 2, dtype=np.uint32), array(running, _STOPS)
     draws = decode.Draws(array(running), seeds, array(running), array(running), stops)
-    return prefill, (model, pool, tips, draws, plan(shapes.decode_reads, rows), 1, steps, mesh)
+    return prefill, (model, kv_cache, tips, draws, plan(shapes.decode_reads, rows), 1, steps, mesh)
 
 
 class ModelRunner:
-    """The weights and the pool, and which token each slot holds."""
+    """Holds the weights, the KV cache and the record of which token is in which slot."""
 
     def __init__(self, model: Decoder, mesh: Mesh, max_context: int, slots: int) -> None:
         self._mesh = first_tensor_group(mesh)
@@ -110,7 +112,7 @@ class ModelRunner:
         self._empty()
 
     def reset(self) -> None:
-        del self._kv_cache  # a failed call may have consumed it, and two may not fit
+        del self._kv_cache  # freed first, since two may not fit
         self._empty()
 
     def free(self) -> None:
@@ -122,11 +124,11 @@ class ModelRunner:
     def _empty(self) -> None:
         self.cache = PrefixCache(self._slots)
         self._kv_cache = decode.empty_kv_cache(self._model, self._slots, self._mesh)
-        # By slot, with one more for the padding.
+        # Each slot's routes, with one more row for the padding to write to.
         self._routes = np.zeros((self._slots + 1, self._model.architecture.route_width), "<u2")
 
     def prefill(self, pieces: Sequence[Piece]) -> None:
-        shapes, back = self.shapes, decode.looks_back(self._model)
+        shapes, back = self.shapes, self._model.architecture.lookback
         count, width = shapes.prefill_rows, shapes.prefill_tokens
         tokens, positions = np.zeros((2, count, width), np.int32)
         for row, (each, start, stop) in enumerate(pieces):
@@ -146,14 +148,15 @@ class ModelRunner:
         jax.block_until_ready(self._kv_cache)
 
     def generate(self, groups: Sequence[Group], steps: int) -> int:
-        """Returns how many steps it took."""
+        """Decodes up to `steps` tokens for each group, and returns how many steps it took."""
         shapes, cache, count = self.shapes, self.cache, self.shapes.decode_rows
         token, position = np.zeros((2, count), np.int32)
         computed, temperature = np.ones(count, bool), np.ones(count, np.float32)
         rows, spares, taken, trails = [], [], set(), False
         for row, group in enumerate(groups):
             path, request = group[0].path, group[0].request
-            # Below a token with children, the next one may be stored already: the host must look.
+            # If the tip has children, the next token may be cached already, and only the host can
+            # tell. Such a row takes one step.
             leads = (tip := path[-1]) not in taken and cache.is_leaf(tip)
             most = min(steps, max(each.tokens_left for each in group)) if leads else 1
             trails |= not leads
@@ -190,8 +193,8 @@ class ModelRunner:
         count = self.shapes.running
         rows, drawn, most = np.zeros((3, count), np.int32)
         seeds, stops = np.zeros((count, 2), np.uint32), np.full((count, _STOPS), -1, np.int32)
-        seated = ((row, each) for row, group in enumerate(groups) for each in group)
-        for at, (row, each) in enumerate(seated):
+        by_row = ((row, each) for row, group in enumerate(groups) for each in group)
+        for at, (row, each) in enumerate(by_row):
             rows[at], drawn[at], most[at] = row, len(each.ids), min(steps[row], each.tokens_left)
             seeds[at] = divmod(each.request.seed % 2**64, 2**32)
             known = sorted(each.request.stop_ids)[:_STOPS]
@@ -219,13 +222,13 @@ class ModelRunner:
 
     def _window(
         self, rows: Sequence[RowPath], starts: Sequence[int], count: int, width: int
-    ) -> NDArray[np.int32]:
-        back = decode.looks_back(self._model)
+    ) -> Int[np.ndarray, "count lookback+width"]:
+        back = self._model.architecture.lookback
         window = np.full((count, back + width), self._slots, np.int32)
         for at, (row, start) in enumerate(zip(rows, starts, strict=False)):
             near, missing = row.path[max(0, start - back) :], max(0, back - start)
             window[at, missing : missing + len(near)] = near
         return window
 
-    def _plan(self, rows: Sequence[RowPath], reading: ReadConfig, count: int) -> AttentionPlan:
-        return plan_reads(rows, reading, count, self._max_context, self._slots)
+    def _plan(self, rows: Sequence[RowPath], reads: ReadConfig, count: int) -> AttentionPlan:
+        return plan_reads(rows, reads, count, self._max_context, self._slots)

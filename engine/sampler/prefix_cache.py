@@ -1,4 +1,4 @@
-"""Which token sits in which slot of the key-value pool. A prefix is stored once."""
+"""Which token sits in which slot of the KV cache. A prefix is stored once."""
 
 import array
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ class PrefixCache:
         self._child_counts = np.zeros(slots + 1, np.int32)  # the last is the root's
         self._children: dict[tuple[int, int], int] = {}
         self._free = list(range(slots - 1, -1, -1))
-        # A slot is used whenever a descendant is, so old slots never have newer descendants.
+        # Using a slot also uses its ancestors, so dropping the oldest never leaves an orphan.
         self._last_used = np.zeros(slots, np.int64)
         self._clock = 0
 
@@ -39,7 +39,7 @@ class PrefixCache:
         return path
 
     def _run_after(self, slot: int, tokens: NDArray[np.int32]) -> int:
-        """Most tokens lie in the slot after their parent's, so they can be compared in bulk."""
+        """How many of `tokens` follow `slot` in consecutive slots, as most cached tokens do."""
         if self._parent[slot + 1] != slot:
             return 0
         stored = self.token[slot + 1 :][: len(tokens)]

@@ -15,7 +15,7 @@ from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest, Span
 
 _PREFILL_PATIENCE = 8
-"""Decoding steps for which a prompt may wait for others to fill its call, or for replies."""
+"""How many decoding steps a prompt may wait before it is computed."""
 
 
 class EmbeddedSampler:
@@ -38,7 +38,7 @@ class EmbeddedSampler:
         return self._runner.computed_tokens
 
     async def retire(self) -> None:
-        """Finishes its requests and frees device memory, which a stored traceback would hold."""
+        """Finishes its requests and frees device memory, even if a traceback still refers to it."""
         if self._worker:
             await self._worker
         self._runner.free()
@@ -85,11 +85,11 @@ class EmbeddedSampler:
         return bool(self._running)
 
     def _allocate(self, newcomer: Running) -> bool:
-        """Room is kept for every reply at its longest, so that none is ever cut off midway."""
-        prompt, seated = newcomer.request.prompt_ids, [*self._running, newcomer]
+        """Gives a request its slots, if there is also room for every reply at its longest."""
+        prompt, admitted = newcomer.request.prompt_ids, [*self._running, newcomer]
         path = newcomer.path = self._runner.cache.find(prompt)
-        wanted = len(prompt) - len(path) + sum(each.tokens_left for each in seated)
-        if not self._runner.cache.make_room(wanted, (each.path for each in seated)):
+        wanted = len(prompt) - len(path) + sum(each.tokens_left for each in admitted)
+        if not self._runner.cache.make_room(wanted, (each.path for each in admitted)):
             return False
         for token in prompt[len(path) :]:
             path.append(self._runner.cache.child(path[-1] if path else ROOT, token))
@@ -113,7 +113,7 @@ class EmbeddedSampler:
             self._prefill_waited = self._quiet_steps = 0
             self._runner.prefill(prefill)
         else:
-            # Arrivals come in bursts, so the host stays away only as long as it has been quiet.
+            # Requests come in bursts, so a call runs no more steps than have passed since the last.
             steps = min(max(self._quiet_steps, shapes.least_steps), shapes.most_steps)
             steps = _PREFILL_PATIENCE if full else steps
             steps = self._runner.generate(list(at_tip.values())[: shapes.decode_rows], steps)

@@ -21,8 +21,9 @@ from jaxtyping import Array, Float, Shaped, UInt32
 from orbax.checkpoint import v1 as orbax
 
 from whiffletree.engine.model.architecture import Architecture
-from whiffletree.engine.model.decoder import Decoder, completed, trainable, weight_table
+from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import abstract_decoder
+from whiffletree.engine.model.params import weight_table
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import sharding
 from whiffletree.engine.trainer.step import CriticState, TrainState

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from whiffletree.engine.model.decoder import Decoder, weight_table
+from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.model.params import weight_table
 from whiffletree.engine.trainer.forward import tree_hidden
 from whiffletree.engine.trainer.losses.protocol import LossOutputs, PerRow
 from whiffletree.engine.trainer.packing import TreeBatch

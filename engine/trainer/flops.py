@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from whiffletree.engine.model.architecture import Architecture
-from whiffletree.engine.model.decoder import Weight, base_table, weight_table
+from whiffletree.engine.model.layers.base import Weight
+from whiffletree.engine.model.params import base_table, weight_table
 from whiffletree.engine.parallel import placement
 from whiffletree.engine.trainer.packing import TreeBatch
 from whiffletree.engine.trainer.step import fetched
@@ -20,16 +21,16 @@ from whiffletree.rollout.filesystem import Place, whole_folder
 
 
 class Work(NamedTuple):
-    """Padding counts for nothing."""
+    """What packs hold, apart from their padding."""
 
     tokens: int
     pairs: int
-    """Of a query and a key that it sees."""
+    """Pairs of a query and a key that it sees."""
     targets: int
 
 
 def work_of(batches: Sequence[TreeBatch], mesh: Mesh) -> Work:
-    """In every host's packs. Each process of a pod must call it."""
+    """The work in all hosts' packs. Every process must call it."""
     own = np.sum(
         [(b.nodes, b.position.sum(1, np.int64) + b.nodes, b.targets) for b in batches], axis=0
     )
@@ -40,23 +41,23 @@ def work_of(batches: Sequence[TreeBatch], mesh: Mesh) -> Work:
 
 
 def gradient_flops(a: Architecture, work: Work) -> int:
-    """Of a forward and a backward pass, with nothing recomputed.
+    """The FLOPs of a forward and a backward pass, with nothing recomputed.
 
     A product with a weight is made three times, or twice if the weight is frozen.
     """
 
-    def per_token(name: str, weight: Weight) -> int:
-        size = math.prod(weight.shape) if weight.stacked and len(weight.shape) > 2 else 0
-        return size // a.experts * a.experts_per_token if name.startswith("expert_") else size
+    def per_token(weight: Weight) -> int:
+        is_matrix = weight.stacked and len(weight.shape) > 2
+        return round(math.prod(weight.shape) * weight.active_share) if is_matrix else 0
 
     trained = weight_table(a)
-    layers = sum(
-        (6 if name in trained else 4) * per_token(name, weight)
+    products = sum(
+        (6 if name in trained else 4) * per_token(weight)
         for name, weight in (base_table(a) | trained).items()
     )
-    attention = 12 * len(a.attention_layers) * a.heads * a.head_dim
+    others = sum(count * layer.flops(work.tokens, work.pairs) for layer, count in a.layers.items())
     head = (4 if a.adapter else 6) * a.vocab_size * a.hidden_size
-    return layers * work.tokens + attention * work.pairs + head * work.targets
+    return products * work.tokens + 3 * others + head * work.targets
 
 
 def profiled_steps(spec: str) -> set[int]:

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from support import SMALL, SMOLLM, read_lines, tool_call, whiffletree
 
 from whiffletree.engine.config import TrainConfig
-from whiffletree.engine.model.architecture import locate
 from whiffletree.engine.model.hf_io import random_decoder
+from whiffletree.engine.model.hub import locate
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer.advantages import group_advantages, trained_rows
 from whiffletree.engine.trainer.algorithms import initial_state, learn

@@ -154,7 +154,7 @@ def test_two_units_of_one_name_are_not_taken_for_one(unit):
 
 @pytest.mark.slow
 def test_a_real_cli_wears_the_material_and_is_sent_back_by_a_validator():
-    from whiffletree.engine.model.architecture import locate
+    from whiffletree.engine.model.hub import locate
     from whiffletree.proxy.rendering.renderer import Renderer
 
     [harness], renderer = select_harnesses(f"{SAMPLE}+codex"), Renderer.load(locate(SMOLLM))

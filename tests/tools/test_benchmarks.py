@@ -10,10 +10,10 @@ import pytest
 from support import SMALL, random_episodes, whiffletree
 
 from whiffletree.engine.config import ObjectiveConfig
+from whiffletree.engine.kernels.moe_dispatch import moe_sharded
 from whiffletree.engine.kernels.tree_attention import tree_attention
-from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.families import architecture_from
 from whiffletree.engine.model.hf_io import abstract_decoder
-from whiffletree.engine.model.moe import mix_spread
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer import step as train_step
 from whiffletree.engine.trainer.losses import sft_loss
@@ -118,12 +118,14 @@ def mosaic_kernels(function, *arguments):
 
 @pytest.mark.slow
 def test_our_side_of_each_gpu_row_lowers_for_cuda_at_full_size(monkeypatch):
-    a = Architecture.from_config(train_pass.QWEN3_1_7B)
+    a = architecture_from(train_pass.QWEN3_1_7B)
     batch = gpu.one_pack(workload_tree(WORKLOADS["rewriting"], a.vocab_size), 1)
     total = abstract_decoder(a, ONE)
     model = jax.tree.map(lambda x: x.update(dtype=jnp.bfloat16), total)
     blank = np.zeros(batch.target.shape, np.float32)
-    monkeypatch.setattr("whiffletree.engine.trainer.forward.attention_path", lambda *_: "hopper")
+    monkeypatch.setattr(
+        "whiffletree.engine.model.layers.attention.attention_path", lambda *_: "hopper"
+    )
     for remat in True, False:
         config = train_step.StepConfig(sft_loss, ObjectiveConfig(), 1.0, ONE, remat)
         arguments = total, model, None, batch, blank, blank, True, 1.0, config
@@ -137,5 +139,5 @@ def test_our_side_of_each_gpu_row_lowers_for_cuda_at_full_size(monkeypatch):
     inputs = jax.eval_shape(lambda: experts.inputs_of(experts.ExpertSizes()))
     monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(core_count=132)])
     for path, kernels in ("tiles", 0), ("mosaic", 9):
-        both = experts.both_passes(functools.partial(mix_spread, mesh=ONE, path=path))
+        both = experts.both_passes(functools.partial(moe_sharded, mesh=ONE, path=path))
         assert mosaic_kernels(both, *inputs) == kernels

@@ -1,18 +1,17 @@
 """What needs no accelerator's compiler. The rest is in engine/accelerators."""
 
-import dataclasses
 import math
 import sys
 
 import pytest
-from support import SMALL
+from support import ATTENTION, SMALL, small
 
 from whiffletree.engine.config import TrainConfig
-from whiffletree.engine.jobs.plan import model_flops
-from whiffletree.engine.model.decoder import weight_table
-from whiffletree.engine.model.hf_io import check_divides
+from whiffletree.engine.model.layers.moe import MoE
+from whiffletree.engine.model.params import check_divides, weight_table
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer.algorithms import check_step
+from whiffletree.engine.trainer.flops import Work, gradient_flops
 from whiffletree.harness_space.selection import select_harnesses
 from whiffletree.harness_space.space import STANDARD
 from whiffletree.proxy.errors import InputError
@@ -56,11 +55,9 @@ def test_only_one_axis_can_take_the_rest():
 
 
 def test_a_token_pays_only_for_the_experts_that_it_chooses():
-    sparse = dataclasses.replace(
-        SMALL, expert_layers=(0, 1), experts=8, experts_per_token=2, expert_width=24
-    )
-    routers = 2 * 8 * SMALL.hidden_size
-    assert model_flops(sparse, 10) == model_flops(SMALL, 10) + 6 * 10 * routers
+    sparse = small(*[(ATTENTION, MoE(32, 24, experts=8, experts_per_token=2))] * 2)
+    routers, work = 2 * 8 * SMALL.hidden_size, Work(10, 50, 10)
+    assert gradient_flops(sparse, work) == gradient_flops(SMALL, work) + 6 * 10 * routers
 
 
 @pytest.mark.parametrize(

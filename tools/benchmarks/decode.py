@@ -14,6 +14,7 @@ import numpy as np
 from whiffletree.engine.model.hf_io import load_decoder
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.policy import keep_compilations
+from whiffletree.engine.sampler.decode import abstract_kv_cache
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler
 from whiffletree.tools.benchmarks import gpu
 from whiffletree.tools.benchmarks.apart import Failure, apart, attempt
@@ -79,9 +80,9 @@ def _ours(folder: Path, sizes: DecodeSizes) -> tuple[Timing, Timing, list[list[i
     answer = _answer([each.logprobs for each in samples], sizes)
     ours = Timing(seconds / sizes.steps, answer, f"a step of {sizes.rollouts} rollouts")
 
-    a = model.architecture
     size = sum(weight.nbytes for weight in model.weights.values())
-    size += distinct * 2 * a.layers * a.kv_heads * a.head_dim * model.head.dtype.itemsize
+    cached = jax.tree.leaves(abstract_kv_cache(model, distinct, mesh).layers)
+    size += sum(each.size * each.dtype.itemsize for each in cached)
     block, largest = jnp.ones(min(size, 2**32) // 4, jnp.float32), jax.jit(jnp.max)
     largest(block).block_until_ready()
     rate = block.nbytes * 10 / gpu.seconds_of(lambda: [largest(block) for _ in range(10)], 5)

@@ -10,14 +10,12 @@ import numpy as np
 from jax import Array
 
 from whiffletree.engine.kernels.grouped_matmul import GroupedPath
-from whiffletree.engine.model.moe import grouped_path, mix_spread
+from whiffletree.engine.kernels.moe_dispatch import Experts, grouped_path, moe_sharded
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.tools.benchmarks import gpu
 from whiffletree.tools.benchmarks.apart import apart
 from whiffletree.tools.benchmarks.gpu import Timing
 from whiffletree.tools.benchmarks.result import Result, not_measured
-
-type _Weights = dict[str, Array]
 
 _PATHS: tuple[GroupedPath, ...] = "tiles", "mosaic"
 _REPEATS = 20
@@ -27,10 +25,10 @@ _UNEVENNESS = 0.6
 
 class ExpertSizes(NamedTuple):
     tokens: int = 8192
-    width: int = 2048
+    hidden_size: int = 2048
     experts: int = 128
     per_token: int = 8
-    expert_width: int = 768
+    intermediate_size: int = 768
 
 
 def experts() -> Iterator[Result]:
@@ -46,26 +44,25 @@ def measure(sizes: ExpertSizes, setting: str) -> Iterator[Result]:
         yield gpu.compared(f"experts/{path}", apart(_ours, sizes, path), dense, setting)
 
 
-def inputs_of(s: ExpertSizes) -> tuple[Array, Array, Array, _Weights]:
+def inputs_of(s: ExpertSizes) -> tuple[Array, Array, Array, Experts]:
     """Each token's experts; then the tokens, their gates and the weights."""
     rng = np.random.default_rng(0)
     liking = rng.normal(0, _UNEVENNESS, s.experts) + rng.gumbel(size=(1, s.tokens, s.experts))
     choice = jnp.asarray(np.argsort(-liking)[..., : s.per_token], jnp.int32)
     gates = jnp.asarray(rng.dirichlet(np.ones(s.per_token), (1, s.tokens)), jnp.float32)
-    widening, narrowing = (s.expert_width, s.width), (s.width, s.expert_width)
-    shapes = {"expert_gate": widening, "expert_up": widening, "expert_down": narrowing}
-    weights = {
-        name: gpu.normal(seed, s.experts, *shape, scale=shape[1] ** -0.5)
-        for seed, (name, shape) in enumerate(shapes.items(), 1)
-    }
-    return choice, gpu.normal(0, 1, s.tokens, s.width), gates, weights
+    widening, narrowing = (s.intermediate_size, s.hidden_size), (s.hidden_size, s.intermediate_size)
+    weights = Experts._make(
+        gpu.normal(seed, s.experts, *shape, scale=shape[1] ** -0.5)
+        for seed, shape in enumerate((widening, widening, narrowing), 1)
+    )
+    return choice, gpu.normal(0, 1, s.tokens, s.hidden_size), gates, weights
 
 
 def both_passes(layer: Callable[..., Array]) -> Any:
-    def run(choice: Array, x: Array, gates: Array, weights: _Weights) -> dict[str, Array]:
+    def run(choice: Array, x: Array, gates: Array, weights: Experts) -> dict[str, Array]:
         out, pull = jax.vjp(lambda x, gates, w: layer(x, choice, gates, w), x, gates, weights)
         d_x, d_gates, d_weights = pull(out)
-        return {"outputs": out, "dx": d_x, "gates' gradients": d_gates, **d_weights}
+        return {"outputs": out, "dx": d_x, "gates' gradients": d_gates, **d_weights._asdict()}
 
     return jax.jit(run)
 
@@ -76,24 +73,24 @@ def _sampled(found: dict[str, Array]) -> dict[str, Any]:
 
 def _ours(sizes: ExpertSizes, path: GroupedPath) -> Timing:
     mesh, inputs = make_mesh("data=1"), inputs_of(sizes)
-    compiled = both_passes(functools.partial(mix_spread, mesh=mesh, path=path))
+    compiled = both_passes(functools.partial(moe_sharded, mesh=mesh, path=path))
     answer, loads = _sampled(compiled(*inputs)), np.bincount(np.ravel(inputs[0]))
     note = f"the busiest expert has {loads.max() * sizes.experts / loads.sum():.1f} times its share"
     note += ", on the path that training takes" * (path == grouped_path(mesh))
     return Timing(gpu.seconds_of(lambda: compiled(*inputs), _REPEATS), answer, note)
 
 
-def _mlp(x: Array, w: _Weights) -> Array:
-    return (jax.nn.silu(x @ w["expert_gate"].mT) * (x @ w["expert_up"].mT)) @ w["expert_down"].mT
+def _mlp(x: Array, w: Experts) -> Array:
+    return (jax.nn.silu(x @ w.gate.mT) * (x @ w.up.mT)) @ w.down.mT
 
 
-def _every_expert(x: Array, choice: Array, gates: Array, weights: _Weights) -> Array:
+def _every_expert(x: Array, choice: Array, gates: Array, weights: Experts) -> Array:
     @jax.checkpoint
-    def add(total: Array, expert: tuple[Array, _Weights]) -> tuple[Array, None]:
+    def add(total: Array, expert: tuple[Array, Experts]) -> tuple[Array, None]:
         gate = jnp.where(choice == expert[0], gates, 0).sum(-1, keepdims=True)
         return total + gate * _mlp(x, expert[1]), None
 
-    experts = jnp.arange(len(weights["expert_up"])), weights
+    experts = jnp.arange(len(weights.up)), weights
     return jax.lax.scan(add, jnp.zeros(x.shape, jnp.float32), experts)[0].astype(x.dtype)
 
 
@@ -101,10 +98,10 @@ def _dense(sizes: ExpertSizes) -> Timing:
     """An even routing, already sorted, is timed. The answer is that of the uneven one."""
     choice, _, gates, weights = inputs = inputs_of(sizes)
     answer = _sampled(both_passes(_every_expert)(*inputs))
-    rows = gpu.normal(0, sizes.experts, choice.size // sizes.experts, sizes.width)
+    rows = gpu.normal(0, sizes.experts, choice.size // sizes.experts, sizes.hidden_size)
     compiled = both_passes(lambda x, choice, gates, weights: _mlp(x, weights))
     run = functools.partial(compiled, choice, rows, gates, weights)
     jax.block_until_ready(run())
     seconds = gpu.seconds_of(run, _REPEATS)
-    rate = 18 * rows.size * sizes.expert_width / seconds
+    rate = 18 * rows.size * sizes.intermediate_size / seconds
     return Timing(seconds, answer, f"batched products at {rate / 1e12:.0f} TFLOP/s")

@@ -25,7 +25,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.model.hub import locate
 from whiffletree.proxy.dialects.openai_chat import message_from_json, message_to_json
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.rendering.renderer import Renderer

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 
 from whiffletree.engine.config import ObjectiveConfig
-from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.model.hub import locate
 from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer.advantages import episode_of_row, group_advantages, trained_rows

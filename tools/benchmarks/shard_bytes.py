@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 from numcodecs import Zstd
 
-from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.model.hub import locate
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.rendering.renderer import Renderer

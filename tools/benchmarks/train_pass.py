@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from whiffletree.engine.config import ObjectiveConfig
-from whiffletree.engine.kernels.tree_attention import attention_path
-from whiffletree.engine.model.architecture import Architecture
-from whiffletree.engine.model.decoder import Decoder, Weight
+from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import load_decoder, save_weights
+from whiffletree.engine.model.hub import read_architecture
+from whiffletree.engine.model.layers.attention import attention_kernels
+from whiffletree.engine.model.layers.base import Weight
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.policy import keep_compilations
 from whiffletree.engine.trainer import step as train_step
@@ -95,7 +96,7 @@ def write_model(folder: Path, config: Mapping[str, Any]) -> None:
         values = gpu.normal(next(seeds), *weight.shape, scale=0.5 * weight.shape[-1] ** -0.5)
         return values + int("norm" in weight.stored_as)
 
-    save_weights(Decoder.made(Architecture.read(folder), make), folder, jnp.bfloat16)
+    save_weights(Decoder.made(read_architecture(folder), make), folder, jnp.bfloat16)
 
 
 def _ours(folder: Path, workload: str, scale: TrainPassSizes) -> dict[str, Timing | Failure]:
@@ -103,7 +104,7 @@ def _ours(folder: Path, workload: str, scale: TrainPassSizes) -> dict[str, Timin
     keep_compilations()
     mesh = make_mesh("data=1")
     model = load_decoder(folder, mesh, jnp.bfloat16)
-    a, path = model.architecture, attention_path(mesh, model.architecture.head_dim, jnp.bfloat16)
+    a, path = model.architecture, attention_kernels(model.architecture.layers, mesh, jnp.bfloat16)
     tree = workload_tree(WORKLOADS[workload], a.vocab_size, scale.divisor)
     batch, rows = gpu.one_pack(tree, scale.divisor), len(tree.rows.node)
 

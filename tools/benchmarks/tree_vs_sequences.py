@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.kernels.tree_attention import TILE
-from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.hf_io import random_decoder
+from whiffletree.engine.model.layers.attention import Attention
+from whiffletree.engine.model.layers.mlp import MLP
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer.algorithms import Metrics, grpo_step
 from whiffletree.engine.trainer.step import fresh_state
@@ -23,7 +25,8 @@ from whiffletree.tools.benchmarks.side_by_side import in_turn
 from whiffletree.tools.benchmarks.workloads import WORKLOADS, leaves, workload_rollouts
 
 _ROPE = tuple((1e6 ** -np.linspace(0, 1, 64, endpoint=False)).tolist())
-_MODEL = Architecture(8192, 256, 2, 2, 1, 128, 768, _ROPE, max_positions=40960, qk_norm=True)
+_BLOCK = Block(Attention(256, 2, 1, 128, _ROPE, qk_norm=True), MLP(256, 768))
+_MODEL = Architecture(8192, 256, (_BLOCK,) * 2, max_positions=40960)
 
 
 def tree_vs_sequences(
@@ -39,9 +42,8 @@ def tree_vs_sequences(
         [replace(call, prompt_ids=[number, *call.prompt_ids[1:]]) for call in calls]
         for number, calls in enumerate(shared)
     ]
-    setting = (
-        f"{architecture.layers} layers of width {architecture.hidden_size}, 1/{divisor} as long"
-    )
+    layers, hidden_size = len(architecture.blocks), architecture.hidden_size
+    setting = f"{layers} layers of width {hidden_size}, 1/{divisor} as long"
     sequence = len(leaves(shared)[0].tokens)
     whole = len(build_tree([call for calls in shared for call in calls]).token)
     # Each side has packs that it fills.

@@ -10,7 +10,7 @@ from support import COMMAND, Silent, whiffletree
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.jobs.train import train
-from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.model.hub import locate
 from whiffletree.engine.runtime.export import export_run
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.filesystem import names_in

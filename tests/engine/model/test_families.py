@@ -1,7 +1,6 @@
 """Mixtures of experts and short convolutions: on trees, on meshes and in the sampler."""
 
 import asyncio
-import dataclasses
 import functools
 
 import jax
@@ -9,14 +8,27 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 import pytest
-from support import SMALL, Silent, call, episode, random_episodes, shard_of
+from support import (
+    ATTENTION,
+    DENSE_MLP,
+    Silent,
+    call,
+    episode,
+    every_expert,
+    plain_logprobs,
+    random_episodes,
+    shard_of,
+    small,
+)
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.jobs.train import train
 from whiffletree.engine.kernels import grouped_matmul
+from whiffletree.engine.kernels.moe_dispatch import Experts, moe_sharded
 from whiffletree.engine.model.hf_io import abstract_decoder, load_decoder, random_decoder
-from whiffletree.engine.model.moe import mix_spread
-from whiffletree.engine.model.scan import scan_layers
+from whiffletree.engine.model.layers.moe import MoE
+from whiffletree.engine.model.layers.short_conv import ShortConv
+from whiffletree.engine.model.scan import scan_blocks
 from whiffletree.engine.model.tiny import make_tiny_model
 from whiffletree.engine.parallel.mesh import make_mesh, packs_at_once
 from whiffletree.engine.runtime.export import export_run
@@ -31,51 +43,10 @@ from whiffletree.rollout.tree import NO_ROUTE, calls_of
 from whiffletree.tools.flags import parse
 
 ONE = make_mesh("data=1")
-MOE = dataclasses.replace(
-    SMALL,
-    expert_layers=(0, 1),
-    experts=8,
-    experts_per_token=2,
-    expert_width=16,
-    normalised_gates=True,
-)
-HYBRID = dataclasses.replace(
-    SMALL, layers=3, convolution_layers=(0, 1), taps=3, lfm2_names=True, biased=("conv",)
-)
+CONV = ShortConv(32, kernel_size=3, bias=True)
+MOE = small(*[(ATTENTION, MoE(32, 16, experts=8, experts_per_token=2, normalised_gates=True))] * 2)
+HYBRID = small((CONV, DENSE_MLP), (CONV, DENSE_MLP), (ATTENTION, DENSE_MLP))
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-
-
-def every_expert(x, choice, gates, w):
-    """Sends each token through all experts, and keeps the chosen ones' outputs."""
-    gate, up = (jnp.einsum("...d,efd->...ef", x, w[n]) for n in ("expert_gate", "expert_up"))
-    outputs = jnp.einsum("...ef,edf->...ed", jax.nn.silu(gate) * up, w["expert_down"])
-    share = (jax.nn.one_hot(choice, outputs.shape[-2]) * gates[..., None]).sum(-2)
-    return (outputs * share[..., None]).sum(-2)
-
-
-def plain_logprobs(model, calls, routes=None):
-    """With a sequence for each call, and none of the engine's mixing code."""
-    sequences = [each.prompt_ids + each.sampled_ids for each in calls]
-    tokens = np.array([each + [0] * (128 - len(each)) for each in sequences])
-
-    def attend(q, k, v, layer, state):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True), state
-
-    def recall(x, layer, state):
-        return [jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, :-back] for back in (1, 2)], state
-
-    def mix(x, w, layer, state):
-        shares = jax.nn.softmax(x @ w["router"].T)
-        choice = jax.lax.top_k(shares, 2)[1] if routes is None else jnp.array(routes)[layer]
-        gates = jnp.take_along_axis(shares, jnp.broadcast_to(choice, (*x.shape[:2], 2)), -1)
-        return every_expert(x, choice, gates / gates.sum(-1, keepdims=True), w), state
-
-    positions = np.broadcast_to(np.arange(128), tokens.shape)
-    hidden, _ = model(tokens, positions, attend, None, recall=recall, mix=mix)
-    logprobs = jax.nn.log_softmax(hidden @ model.head.T)
-    spans = [range(len(c.prompt_ids), len(s)) for c, s in zip(calls, sequences, strict=True)]
-    row, at = np.array([(row, at) for row, span in enumerate(spans) for at in span]).T
-    return logprobs[row, at - 1, tokens[row, at]]
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
@@ -105,7 +76,7 @@ def tree_pass(model, tree, mesh, length=128):
 
 def plain_pass(model, calls, routes=None):
     def loss(model):
-        found = plain_logprobs(model, calls, routes)
+        found = plain_logprobs(model, calls, routes=routes)
         return found @ signal(len(found)), found
 
     return jax.jit(jax.grad(loss, has_aux=True))(model)[::-1]
@@ -155,8 +126,7 @@ def test_recorded_experts_replace_the_choice_but_the_router_still_gates_and_lear
 
 def mixing_inputs(packs, tokens, experts, width=16):
     rng = np.random.default_rng(0)
-    names = "expert_gate", "expert_up", "expert_down"
-    weights = {n: rng.standard_normal((experts, width, width), np.float32) / 4 for n in names}
+    weights = Experts(*rng.standard_normal((3, experts, width, width), np.float32) / 4)
     x = rng.standard_normal((packs, tokens, width), np.float32)
     return x, rng.random((packs, tokens, 2), np.float32), weights
 
@@ -171,7 +141,7 @@ def with_gradients(mix):
 
 def test_no_token_is_dropped_however_uneven_the_routing():
     mesh, rng = make_mesh("fsdp=2,expert=4"), np.random.default_rng(0)
-    ours = with_gradients(functools.partial(mix_spread, mesh=mesh))
+    ours = with_gradients(functools.partial(moe_sharded, mesh=mesh))
     plain, inputs = with_gradients(every_expert), mixing_inputs(8, 24, 8)
     shares = [np.eye(9)[0], np.eye(9)[7], *rng.dirichlet([0.3] * 9, 10)]  # 8 is for padding
     for share in shares:
@@ -187,18 +157,20 @@ def test_the_tpu_kernel_mixes_the_same_in_interpret_mode(monkeypatch):
     from jax.experimental.pallas.ops.tpu import megablox
 
     monkeypatch.setattr(megablox, "gmm", functools.partial(megablox.gmm, interpret=True))
-    monkeypatch.setattr("whiffletree.engine.model.moe.grouped_path", lambda mesh: "megablox")
+    monkeypatch.setattr(
+        "whiffletree.engine.kernels.moe_dispatch.grouped_path", lambda mesh: "megablox"
+    )
     monkeypatch.setattr(grouped_matmul, "_MEGABLOX_ROWS", 128)
     inputs = mixing_inputs(2, 100, 4, width=128)
     choice = np.random.default_rng(0).choice([0, 0, 1, 3, 4], (2, 100, 2)).astype(np.int32)
-    ours = with_gradients(functools.partial(mix_spread, mesh=make_mesh("expert=2")))
+    ours = with_gradients(functools.partial(moe_sharded, mesh=make_mesh("expert=2")))
     assert_close(ours(choice, *inputs), with_gradients(every_expert)(choice, *inputs))
 
 
 def test_experts_cost_about_what_the_chosen_ones_must_and_lower_for_a_gpu():
     tokens, width = 2048, 256
     inputs = np.zeros((1, tokens, 2), np.int32), *mixing_inputs(1, tokens, 32, width)
-    traced = with_gradients(functools.partial(mix_spread, mesh=ONE)).trace(*inputs)
+    traced = with_gradients(functools.partial(moe_sharded, mesh=ONE)).trace(*inputs)
     ideal = 3 * (tokens * 2) * 3 * (2 * width * width)
     assert ideal < traced.lower().compile().cost_analysis()["flops"] < 1.35 * ideal
     assert "ragged_dot" not in traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -235,7 +207,7 @@ def test_the_sampler_agrees_with_the_trainer_across_turns_forks_and_evictions(ar
     tree = shard_of(episodes).tree
     expected = jax.jit(lambda: plain_logprobs(model, calls_of(episodes)))()
     np.testing.assert_allclose(tree.rows.logprob, expected, atol=1e-5)
-    if architecture.experts:
+    if architecture.route_width:
         leaf = tree.subtree_end == np.arange(len(tree.token)) + 1
         np.testing.assert_array_equal((tree.routes == NO_ROUTE).any(1), leaf)
         assert tree.route_conflicts == 0
@@ -243,15 +215,16 @@ def test_the_sampler_agrees_with_the_trainer_across_turns_forks_and_evictions(ar
 
 
 def test_any_order_of_layers_runs_in_that_order():
-    def layer(carry, own):
+    def block(kind, carry, own):
         [(name, index)] = own.items()
+        assert name == kind
         return carry[0].at[carry[1]].set(100 * ord(name) + index), carry[1] + 1
 
     rng = np.random.default_rng(0)
     for order in "cca" * 2 + "ccca" * 4 + "cca" * 2 + "cc", "".join(rng.choice([*"abc"], 20)):
         stacks = {name: jnp.arange(order.count(name)) for name in set(order)}
-        run = functools.partial(scan_layers, layer, kinds=[frozenset(name) for name in order])
-        seen, _ = jax.jit(run)((jnp.zeros(len(order), int), 0), stacks)
+        run = functools.partial(scan_blocks, block, kinds=order, users={n: {n} for n in order})
+        seen, _ = jax.jit(run)((jnp.zeros(len(order), int), 0), stacks=stacks)
         assert seen.tolist() == [100 * ord(x) + order[:n].count(x) for n, x in enumerate(order)]
 
 
@@ -259,8 +232,7 @@ def test_a_deeper_hybrid_is_no_larger_a_program():
     [batch] = pack_tree(shard_of([episode(1)]).tree, np.arange(1), np.ones(1), 128, 1)
 
     def products(layers):
-        convolutions = tuple(n for n in range(layers) if n % 3 != 2)
-        deep = dataclasses.replace(HYBRID, layers=layers, convolution_layers=convolutions)
+        deep = small(*HYBRID.blocks * (layers // 3))
         traced = jax.jit(target_logprobs, static_argnums=(3, 4)).lower(
             abstract_decoder(deep, ONE), batch, 1.0, ONE, True
         )

@@ -11,14 +11,15 @@ from support import SMALL
 
 from whiffletree.engine.config import OptimiserConfig
 from whiffletree.engine.model import hf_io
-from whiffletree.engine.model.architecture import Architecture
+from whiffletree.engine.model.families import architecture_from
 from whiffletree.engine.model.hf_io import (
     abstract_decoder,
-    check_divides,
     load_decoder,
     random_decoder,
     save_weights,
 )
+from whiffletree.engine.model.hub import read_architecture
+from whiffletree.engine.model.params import base_table, check_divides
 from whiffletree.engine.model.tiny import make_tiny_model
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer import step as train_step
@@ -65,7 +66,7 @@ def test_what_the_decoder_cannot_compute_is_refused_by_name(tiny_folder, tmp_pat
     config = json.loads((tiny_folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(InputError, match=cause):
-        Architecture.read(tmp_path)
+        read_architecture(tmp_path)
 
 
 def test_a_mesh_that_does_not_divide_the_model_is_refused(tiny_folder):
@@ -91,9 +92,9 @@ def test_a_checkpoint_holds_the_state_before_the_next_step_and_restores_on_anoth
 def test_an_architecture_needs_only_a_configuration(tmp_path):
     fields = {"model_type": "qwen3_moe", "num_hidden_layers": 4, "mlp_only_layers": [1]}
     (path := tmp_path / "a model é.json").write_text(json.dumps(fields), "utf-8-sig")
-    moe = Architecture.read(path)
-    assert moe == Architecture.from_config(fields)
-    assert (moe.expert_layers, moe.route_width) == ((0, 2, 3), 24)
+    moe = read_architecture(path)
+    assert moe == architecture_from(fields)
+    assert (base_table(moe)["router"].blocks, moe.route_width) == ((0, 2, 3), 24)
     shapes = abstract_decoder(moe, make_mesh("fsdp=2,expert=2,sequence=2")).weight("expert_up")
     assert shapes.sharding.shard_shape(shapes.shape) == (3, 64, 768, 512)
     with pytest.raises(InputError, match="expert=2, but the model has no experts"):

@@ -11,9 +11,10 @@ from support import SMALL, Silent, call, plain_logprobs, random_episodes, read_l
 from whiffletree.engine.config import LoraConfig, OptimiserConfig, TrainConfig
 from whiffletree.engine.jobs.train import train
 from whiffletree.engine.model import hf_io
-from whiffletree.engine.model.decoder import Decoder, weight_table
+from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import load_decoder, random_decoder
 from whiffletree.engine.model.lora import adapted, fresh_adapter, save_adapter
+from whiffletree.engine.model.params import weight_table
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.export import export_model, export_run, loadable
 from whiffletree.engine.sampler.scheduler import EmbeddedSampler

@@ -7,8 +7,8 @@ import transformers
 from support import SMOLLM, call, episode, plain_logits, shard_of
 
 from whiffletree.engine.config import LoraConfig
-from whiffletree.engine.model.architecture import Architecture, locate
 from whiffletree.engine.model.hf_io import load_decoder, random_decoder, save_weights
+from whiffletree.engine.model.hub import locate, read_architecture
 from whiffletree.engine.model.lora import adapted, save_adapter
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.export import export_model
@@ -86,8 +86,7 @@ def test_each_family_has_transformers_logits_and_is_saved_unchanged(tmp_path, ca
     save_random_model(case, tmp_path)
     model, expected = load_decoder(tmp_path, ONE), their_logits(tmp_path)
     np.testing.assert_allclose(trainers_logits(model), expected, atol=5e-4)
-    if not model.architecture.experts and not model.architecture.convolution_layers:
-        np.testing.assert_allclose(plain_logits(model, TOKENS[None])[0], expected, atol=5e-4)
+    np.testing.assert_allclose(plain_logits(model, TOKENS[None])[0], expected, atol=5e-4)
     (out := tmp_path / "out").mkdir()
     save_weights(model, out)
     before, after = (safetensors.numpy.load_file(f / "model.safetensors") for f in (tmp_path, out))
@@ -104,7 +103,7 @@ def test_an_adapter_has_the_trainers_logits_in_peft_and_merged(tmp_path, case, t
     base, adapter, merged = (tmp_path / name for name in ("base", "adapter", "merged"))
     save_random_model(case, base)
     lora = LoraConfig(lora_rank=8, lora_alpha=16, lora_targets=targets)
-    model = random_decoder(adapted(Architecture.read(base), lora), ONE, 0)
+    model = random_decoder(adapted(read_architecture(base), lora), ONE, 0)
     model = model.on(load_decoder(base, ONE))
     ours = trainers_logits(model)
     assert np.abs(ours - their_logits(base)).max() > 1
@@ -127,7 +126,7 @@ def test_smollm2_has_transformers_logits():
 def test_an_export_has_the_trainers_logits_and_generates_a_call(smoke_run):
     folder, _ = smoke_run
     with Checkpoints(folder / "checkpoints") as checkpoints:
-        trained = checkpoints.weights(checkpoints.latest, Architecture.read(folder / "model"), ONE)
+        trained = checkpoints.weights(checkpoints.latest, read_architecture(folder / "model"), ONE)
     np.testing.assert_allclose(trainers_logits(trained), their_logits(folder / "export"), atol=1e-4)
 
     import torch

@@ -10,7 +10,7 @@ import safetensors.numpy
 from support import SMOLLM
 
 from whiffletree.engine.config import PolicyConfig
-from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.model.hub import locate
 from whiffletree.engine.runtime.export import describe_model, export_model
 from whiffletree.engine.runtime.policy import as_begun, open_policy
 from whiffletree.proxy.chat import Message

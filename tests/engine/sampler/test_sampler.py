@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import stats
-from support import SMALL, call, plain_logits, plain_logprobs
+from support import ATTENTION, DENSE_MLP, SMALL, call, plain_logits, plain_logprobs, small
 
 from whiffletree.engine.model.hf_io import random_decoder
 from whiffletree.engine.parallel.mesh import make_mesh
@@ -73,15 +73,16 @@ def test_samples_repeat_to_the_bit_whatever_the_arrival_order(calls):
 
 
 def test_a_token_has_the_same_bits_in_every_row_of_a_call():
-    narrow = dataclasses.replace(SMALL, heads=2, kv_heads=1)
+    narrow = small(*[(dataclasses.replace(ATTENTION, heads=2, kv_heads=1), DENSE_MLP)] * 2)
     model, shapes = random_decoder(narrow, ONE, 0), model_runner._CPU_SHAPES
     rows = shapes.decode_rows
     own = [RowPath([slot], 0) for slot in range(rows)]
     plan, slots = plan_reads(own, shapes.decode_reads, rows, 64, rows), np.arange(rows)[:, None]
     for token in range(20):
-        pool, tokens = decode.empty_kv_cache(model, rows, ONE), np.full((rows, 1), token)
-        pool, _ = decode.extend(model, pool, tokens, tokens + 30, slots, plan, ONE)
-        assert len(np.unique(pool.keys[0, 0], axis=0)) == len(np.unique(pool.hidden, axis=0)) == 1
+        cache, tokens = decode.empty_kv_cache(model, rows, ONE), np.full((rows, 1), token)
+        cache, _ = decode.extend(model, cache, tokens, tokens + 30, slots, plan, ONE)
+        keys = cache.layers[0]["keys"][0, 0]
+        assert len(np.unique(keys, axis=0)) == len(np.unique(cache.hidden, axis=0)) == 1
 
 
 @pytest.fixture(scope="module")
@@ -248,12 +249,12 @@ def test_a_plan_shows_each_row_its_path_and_reads_a_shared_block_once(seed):
     plan = plan_reads(rows, ReadConfig(4, (8, 2, 1), 8, 4), 8, 50, 400 - cache.free)
     seen, in_prompts = collections.defaultdict(list), collections.Counter()
     for reads in plan.reads:
-        blocks, seats = reads.block[: reads.batches], reads.rows[: reads.batches]
-        for block, seated in zip(blocks.flat, seats.reshape(-1, seats.shape[-1]), strict=True):
-            start, seated = plan.starts[block], seated[seated < 8]
-            for row in seated:
+        blocks, readers = reads.block[: reads.batches], reads.rows[: reads.batches]
+        for block, served in zip(blocks.flat, readers.reshape(-1, readers.shape[-1]), strict=True):
+            start, served = plan.starts[block], served[served < 8]
+            for row in served:
                 seen[row] += enumerate(plan.slots[block], start)
-            in_prompts[block] += any(start + 4 <= rows[row].prompt for row in seated)
+            in_prompts[block] += any(start + 4 <= rows[row].prompt for row in served)
     for number, (path, _) in enumerate(rows):
         assert sorted(seen[number])[: len(path)] == list(enumerate(path))
     assert max(in_prompts.values()) <= 1

@@ -21,6 +21,7 @@ from support import (
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.model.architecture import Adapter
 from whiffletree.engine.model.hf_io import random_decoder
+from whiffletree.engine.model.layers.moe import MoE
 from whiffletree.engine.parallel.mesh import make_mesh, packs_at_once
 from whiffletree.engine.trainer.algorithms import initial_state, learn
 from whiffletree.engine.trainer.flops import Work, gradient_flops, work_of
@@ -59,8 +60,9 @@ def test_flops_count_chosen_experts_and_no_gradient_of_a_frozen_weight():
         return gradient_flops(dataclasses.replace(SMALL, **changes), Work(1, 0, 0))
 
     assert per_token() == 6 * 2 * (ATTENTION + MLP)
-    experts = {"expert_layers": (1,), "experts": 8, "experts_per_token": 2, "expert_width": 16}
-    assert per_token(**experts) == 6 * (2 * ATTENTION + MLP + 8 * 32 + 2 * 3 * 16 * 32)
+    sparse = SMALL.blocks[1]._replace(feed_forward=MoE(32, 16, experts=8, experts_per_token=2))
+    blocks = SMALL.blocks[0], sparse
+    assert per_token(blocks=blocks) == 6 * (2 * ATTENTION + MLP + 8 * 32 + 2 * 3 * 16 * 32)
     adapted = per_token(adapter=Adapter(4, 8, ("q_proj",)))
     assert adapted == 4 * 2 * (ATTENTION + MLP) + 6 * 2 * (2 * 4 * 32)
     assert gradient_flops(SMALL, Work(0, 10, 1)) == 10 * 12 * 2 * 32 + 6 * 50 * 32

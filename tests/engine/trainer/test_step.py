@@ -5,7 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import SMALL, call, compilations, episode, plain_logprobs, random_episodes, shard_of
+from support import (
+    ATTENTION,
+    DENSE_MLP,
+    SMALL,
+    call,
+    compilations,
+    episode,
+    plain_logprobs,
+    random_episodes,
+    shard_of,
+    small,
+)
 
 from whiffletree.engine.config import ObjectiveConfig, OptimiserConfig, TrainConfig
 from whiffletree.engine.model.hf_io import random_decoder
@@ -201,7 +212,7 @@ def test_a_head_in_slabs_has_the_gradient_of_a_whole_one(monkeypatch):
     [batch] = pack_tree(tree, np.arange(len(tree.rows.node)), tree.rows.logprob, 768, 1)
 
     def gradient(rows):
-        monkeypatch.setattr("whiffletree.engine.trainer.forward._SLAB_ROWS", rows)
+        monkeypatch.setattr("whiffletree.engine.kernels.chunked_logprobs._SLAB_ROWS", rows)
         return jax.jit(jax.grad(lambda m: target_logprobs(m, batch, 0.7, ONE, True).sum()))(model)
 
     assert batch.targets[0] > 128
@@ -220,7 +231,9 @@ def test_rows_beyond_a_packs_room_spill_into_the_next():
 
 
 def test_the_tpu_kernels_block_lists_are_built_outside_the_loop_over_layers(monkeypatch):
-    monkeypatch.setattr("whiffletree.engine.trainer.forward.attention_path", lambda *_: "tpu")
+    monkeypatch.setattr(
+        "whiffletree.engine.model.layers.attention.attention_path", lambda *_: "tpu"
+    )
     [batch] = pack_tree(shard_of([episode(1)]).tree, np.arange(1), np.ones(1), 128, 1)
     differentiate = jax.grad(lambda m: target_logprobs(m, batch, 1.0, ONE, True).sum())
     program = jax.make_jaxpr(differentiate)(random_decoder(SMALL, ONE, 0))
@@ -231,8 +244,11 @@ def test_the_tpu_kernels_block_lists_are_built_outside_the_loop_over_layers(monk
 
 
 def test_the_whole_pass_lowers_for_a_gpu_with_the_hopper_kernels(monkeypatch):
-    monkeypatch.setattr("whiffletree.engine.trainer.forward.attention_path", lambda *_: "hopper")
-    heads_of_64 = dataclasses.replace(SMALL, head_dim=64, rope_frequencies=(0.5,) * 32)
+    monkeypatch.setattr(
+        "whiffletree.engine.model.layers.attention.attention_path", lambda *_: "hopper"
+    )
+    attention = dataclasses.replace(ATTENTION, head_dim=64, rope_frequencies=(0.5,) * 32)
+    heads_of_64 = small(*[(attention, DENSE_MLP)] * 2)
     model = train_step.cast(random_decoder(heads_of_64, ONE, 0), "bfloat16")
     [batch] = pack_tree(shard_of([episode(1)]).tree, np.arange(1), np.ones(1), 256, 1)
     differentiate = jax.jit(jax.grad(lambda m: target_logprobs(m, batch, 1.0, ONE, True).sum()))

@@ -6,7 +6,7 @@ from support import SMOLLM
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from whiffletree.engine.model.architecture import locate
+from whiffletree.engine.model.hub import locate
 from whiffletree.proxy.chat import Message, Tool, ToolCall
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.rendering import renderer as renderer_module

@@ -1,4 +1,4 @@
-"""Attention over the key-value pool, by a plan of reads.
+"""Attention over the sampler's KV cache, which reads a block of keys once for several rows.
 
 A softmax is summed in parts, each scaled by a whole power of two. Such scaling is exact, and a
 CPU adds the parts in order, so there a row's result does not depend on the rest of its batch.
@@ -6,41 +6,65 @@ CPU adds the parts in order, so there a row's result does not depend on the rest
 
 import functools
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jaxtyping import Array, Float, Int
 
-from whiffletree.engine.sampler.attention_plan import AttentionPlan, Reads
-
+type _Ints = Array | np.ndarray
 type _Sums = tuple[Array, Array, Array]
 """Weighted values, their weights, and the power of two by which both are to be multiplied."""
 _LOWEST = -(2.0**20)
 
 
-def attend(
-    q: Array, keys: Array, values: Array, layer: Array, positions: Array, plan: AttentionPlan
-) -> Array:
-    """`q` is [rows, tokens, heads, dim]; the pool is [layers, kv_heads, slots, dim]."""
+class Reads(NamedTuple):
+    """The reads that serve the same number of rows each, in order of position."""
+
+    block: Int[_Ints, "batches reads"]
+    rows: Int[_Ints, "batches reads readers"]
+    """A read with fewer rows is padded with a number past the last row."""
+    batches: Int[_Ints, ""]
+    """How many are in use."""
+
+
+class AttentionPlan(NamedTuple):
+    """Which rows of a call read which blocks of keys. `sampler.attention_plan` makes it."""
+
+    slots: Int[_Ints, "blocks keys"]
+    starts: Int[_Ints, " blocks"]
+    """The position of each block's first key."""
+    reads: tuple[Reads, ...]
+
+
+def cached_attention(
+    q: Float[Array, "rows tokens heads dim"],
+    keys: Float[Array, "layers kv_heads slots dim"],
+    values: Float[Array, "layers kv_heads slots dim"],
+    layer: Int[Array, ""],
+    positions: Int[Array, "rows tokens"],
+    plan: AttentionPlan,
+) -> Float[Array, "rows tokens heads dim"]:
     (rows, count, _, dim), kv_heads = q.shape, keys.shape[1]
     grouped = q.reshape(rows, count, kv_heads, -1, dim).swapaxes(1, 2)
     wide = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
     def add(reads: Reads, batch: Array, sums: _Sums) -> _Sums:
-        block, seated = jnp.asarray(reads.block)[batch], jnp.asarray(reads.rows)[batch]
+        block, readers = jnp.asarray(reads.block)[batch], jnp.asarray(reads.rows)[batch]
         slots, starts = jnp.asarray(plan.slots)[block], jnp.asarray(plan.starts)[block]
         at = layer, jnp.arange(kv_heads)[:, None], slots[:, None]
-        k, v = (pool.at[at].get(mode="promise_in_bounds") for pool in (keys, values))
-        queries = grouped.at[seated].get(mode="clip").swapaxes(1, 2)
+        k, v = (cache.at[at].get(mode="promise_in_bounds") for cache in (keys, values))
+        queries = grouped.at[readers].get(mode="clip").swapaxes(1, 2)
         scores = wide("bhstgd,bhkd->bhstgk", queries, k) * (math.log2(math.e) / math.sqrt(dim))
-        reach = positions.at[seated].get(mode="clip") - starts[:, None, None]
+        reach = positions.at[readers].get(mode="clip") - starts[:, None, None]
         visible = jnp.arange(slots.shape[1]) <= reach[:, None, :, :, None, None]
         scores = jnp.where(visible, scores, -jnp.inf)
         power = jnp.ceil(jnp.maximum(scores.max(-1, keepdims=True), _LOWEST))
         weights = jnp.exp2(scores - power)
         mixed = wide("bhstgk,bhkd->bhstgd", weights.astype(q.dtype), v)
         part = (x.swapaxes(1, 2) for x in (mixed, weights.sum(-1, keepdims=True), power))
-        return _merged(sums, seated, *part)
+        return _merged(sums, readers, *part)
 
     zeros = jnp.zeros(grouped.shape, jnp.float32)
     sums = zeros, zeros[..., :1], zeros[..., :1] + _LOWEST
@@ -50,7 +74,9 @@ def attend(
     return mixed.swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
 
 
-def _merged(sums: _Sums, rows: Array, mixed: Array, mass: Array, power: Array) -> _Sums:
+def _merged(sums: _Sums, rows: Int[Array, "reads readers"], *part: Array) -> _Sums:
+    """Adds the sums of a batch of reads to those of their rows."""
+    mixed, mass, power = part
     highest = sums[2].at[rows].max(power, mode="drop")
     old = _power_of_two(sums[2] - highest)
     new = _power_of_two(power - highest.at[rows].get(mode="clip"))
@@ -61,7 +87,7 @@ def _merged(sums: _Sums, rows: Array, mixed: Array, mass: Array, power: Array) -
     )
 
 
-def _power_of_two(exponent: Array) -> Array:
-    """Exact, which `exp2` is not, for whole exponents up to 0. Very low ones give 0."""
+def _power_of_two(exponent: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """For whole exponents up to 0. Unlike `exp2` it is exact, and very low exponents give 0."""
     biased = jnp.clip(exponent + 127, 0, 127).astype(jnp.int32)
     return jax.lax.bitcast_convert_type(biased << 23, jnp.float32)

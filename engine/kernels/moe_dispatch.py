@@ -1,15 +1,13 @@
-"""A mixture of experts in which no token is ever dropped."""
+"""Takes tokens to their experts and back, on any mesh. No token is ever dropped."""
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float, Int
 
 from whiffletree.engine.kernels.grouped_matmul import (
     GroupedPath,
@@ -18,55 +16,50 @@ from whiffletree.engine.kernels.grouped_matmul import (
     moved,
     sort_by,
 )
-from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, PACKS
 
-type _Matrices = tuple[Array, Array, Array]
-"""Gate, up and down, each [experts, out, in]."""
+type _Tokens = Float[Array, "tokens hidden"]
+type _Choice = Int[Array, "tokens k"]
+type _Gates = Float[Array, "tokens k"]
 
 _SLACK = 1.5
-"""Room in one exchange, over an even share. Rows beyond it take further exchanges."""
+"""One exchange has room for this many times an even share. Further rows wait for the next."""
 _BY_TOKEN = PartitionSpec(PACKS, "sequence")
+
+
+class Experts(NamedTuple):
+    gate: Float[Array, "experts intermediate hidden"]
+    up: Float[Array, "experts intermediate hidden"]
+    down: Float[Array, "experts hidden intermediate"]
 
 
 def grouped_path(mesh: Mesh) -> GroupedPath:
     return "megablox" if mesh.devices.flat[0].platform == "tpu" else "tiles"
 
 
-def route(
-    x: Array, router: Array, a: Architecture, recorded: Array | None = None
-) -> tuple[Array, Array]:
-    """Each token's experts and their gates. `recorded` experts, where valid, replace the choice."""
-    logits = jnp.einsum("...d,ed->...e", x, router, preferred_element_type=jnp.float32)
-    choice = jax.lax.top_k(jax.lax.stop_gradient(logits), a.experts_per_token)[1]
-    if recorded is not None:
-        choice = jnp.where((recorded < a.experts).all(-1, keepdims=True), recorded, choice)
-    choice = checkpoint_name(choice, "routes")  # a near tie could fall otherwise when recomputed
-    chosen = jnp.where(choice[..., None] == jnp.arange(a.experts), logits[..., None, :], 0).sum(-1)
-    total = jax.nn.logsumexp(chosen if a.normalised_gates else logits, -1, keepdims=True)
-    return choice, jnp.exp(chosen - total)
-
-
-def mix_spread(
-    x: Array,
-    choice: Array,
-    gates: Array,
-    weights: Mapping[str, Array],
+def moe_sharded(
+    x: Float[Array, "packs tokens hidden"],
+    choice: Int[Array, "packs tokens k"],
+    gates: Float[Array, "packs tokens k"],
+    experts: Experts,
     mesh: Mesh,
     path: GroupedPath | None = None,
-) -> Array:
-    """For [packs, tokens] spread over the mesh. A choice past the last expert costs nothing."""
+) -> Float[Array, "packs tokens hidden"]:
+    """For the trainer, whose tokens are split over the mesh.
+
+    A choice past the last expert adds nothing and costs nothing.
+    """
     path = path or grouped_path(mesh)
 
     def on_device(x: Array, choice: Array, gates: Array, *stored: Array) -> Array:
-        gate, up, down = (
+        own = Experts._make(
             jax.lax.all_gather(each, EXPERT_STORAGE, axis=axis, tiled=True)
             for each, axis in zip(stored, (2, 2, 1), strict=True)
         )
         if mesh.shape["expert"] == 1:
-            mixed = _weighted(_apply(x[0], choice[0], (gate, up, down), path), gates[0])
+            mixed = _weighted(_apply(x[0], choice[0], own, path), gates[0])
         else:
-            mixed = _exchanged(path, x[0], gates[0], (gate, up, down), choice[0])
+            mixed = _exchanged(path, x[0], gates[0], own, choice[0])
         return mixed.astype(x.dtype)[None, None]
 
     parts: Array = jax.shard_map(
@@ -75,19 +68,23 @@ def mix_spread(
         in_specs=(_BY_TOKEN, _BY_TOKEN, _BY_TOKEN, *_specs(EXPERT_STORAGE)),
         out_specs=PartitionSpec("tensor", PACKS, "sequence"),
         check_vma=False,  # Pallas kernels do not declare which axes their outputs vary over
-    )(x, choice, gates, *_matrices(weights))
+    )(x, choice, gates, *experts)
     return parts.sum(0)
 
 
-def mix_shared(
-    x: Array, choice: Array, gates: Array, weights: Mapping[str, Array], mesh: Mesh
-) -> Array:
-    """For the sampler's few tokens, which every device has: each adds its own experts' part."""
+def moe_replicated(
+    x: Float[Array, "rows tokens hidden"],
+    choice: Int[Array, "rows tokens k"],
+    gates: Float[Array, "rows tokens k"],
+    experts: Experts,
+    mesh: Mesh,
+) -> Float[Array, "rows tokens hidden"]:
+    """For the sampler, where every device has all tokens and adds its own experts' outputs."""
 
-    def on_device(x: Array, choice: Array, gates: Array, *matrices: Any) -> Array:
+    def on_device(x: Array, choice: Array, gates: Array, *matrices: Array) -> Array:
         own = choice - jax.lax.axis_index("expert") * len(matrices[0])
         own = jnp.where(own < 0, len(matrices[0]), own)
-        outputs = _apply(x, own, matrices, grouped_path(mesh))
+        outputs = _apply(x, own, Experts(*matrices), grouped_path(mesh))
         total: Array = jax.lax.psum(_weighted(outputs, gates), ("expert", "tensor"))
         return total
 
@@ -98,12 +95,8 @@ def mix_shared(
         in_specs=(whole, whole, whole, *_specs(None)),
         out_specs=whole,
         check_vma=False,
-    )(*(each.reshape(-1, each.shape[-1]) for each in (x, choice, gates)), *_matrices(weights))
+    )(*(each.reshape(-1, each.shape[-1]) for each in (x, choice, gates)), *experts)
     return mixed.reshape(x.shape).astype(x.dtype)
-
-
-def _matrices(weights: Mapping[str, Array]) -> _Matrices:
-    return weights["expert_gate"], weights["expert_up"], weights["expert_down"]
 
 
 def _specs(storage: tuple[str, ...] | None) -> tuple[PartitionSpec, ...]:
@@ -111,8 +104,10 @@ def _specs(storage: tuple[str, ...] | None) -> tuple[PartitionSpec, ...]:
     return widening, widening, PartitionSpec("expert", storage, "tensor")
 
 
-def _apply(x: Array, choice: Array, matrices: _Matrices, path: GroupedPath) -> Array:
-    """[tokens, choices, width]: the output of each chosen expert among `matrices`, else zeros."""
+def _apply(
+    x: _Tokens, choice: _Choice, matrices: Experts, path: GroupedPath
+) -> Float[Array, "tokens k hidden"]:
+    """The output of each chosen expert, or zeros if it is not among `matrices`."""
     (gate, up, down), choices = matrices, choice.shape[1]
     layout = lay_out(choice.reshape(-1), len(gate), path)
     product = functools.partial(grouped_matmul, layout=layout, path=path)
@@ -121,34 +116,36 @@ def _apply(x: Array, choice: Array, matrices: _Matrices, path: GroupedPath) -> A
     return moved(outputs, layout.place, layout.source[:, None]).reshape(*choice.shape, -1)
 
 
-def _weighted(outputs: Array, gates: Array) -> Array:
+def _weighted(outputs: Float[Array, "tokens k hidden"], gates: _Gates) -> _Tokens:
     return (outputs * gates[..., None]).sum(1)
 
 
 class _Exchange:
     """Sends rows to their experts' devices and back, in as many rounds as the busiest one needs.
 
-    So memory is that of a nearly even routing, however uneven the routing is.
+    An uneven routing therefore costs more time, but no more memory.
     """
 
-    def __init__(self, choice: Array, own_experts: int, path: GroupedPath) -> None:
+    def __init__(self, choice: _Choice, own_experts: int, path: GroupedPath) -> None:
         ways = jax.lax.axis_size("expert")
         self._shape, self._own_experts, self._path = choice.shape, own_experts, path
         self._device, self._expert = jnp.divmod(choice.reshape(-1), own_experts)
         self._order, self._rank, self._counts = sort_by(self._device, ways)
         self._room = math.ceil(_SLACK * choice.size / ways)
-        # The same everywhere, since a collective in a loop must be entered by all alike.
+        # All devices take as many rounds, since each round is a collective.
         self.rounds = jax.lax.pmax(-(-self._counts.max() // self._room), (*PACKS, "sequence"))
 
-    def round(self, number: Array, x: Array, gates: Array, matrices: _Matrices) -> Array:
+    def round(
+        self, number: Int[Array, ""], x: _Tokens, gates: _Gates, matrices: Experts
+    ) -> _Tokens:
         room, ways = self._room, len(self._counts)
         first = jnp.cumsum(self._counts) - self._counts
         queued = number * room + jnp.arange(room)
         source = jnp.where(queued < self._counts[:, None], self._order[first[:, None] + queued], -1)
         source = source.reshape(-1)
-        seat = self._rank - first[self._device] - number * room
-        leaves = (self._device < ways) & (seat >= 0) & (seat < room)
-        place = jnp.where(leaves, self._device * room + seat, -1)
+        slot = self._rank - first[self._device] - number * room
+        leaves = (self._device < ways) & (slot >= 0) & (slot < room)
+        place = jnp.where(leaves, self._device * room + slot, -1)
 
         def swap(rows: Array) -> Array:
             swapped: Array = jax.lax.all_to_all(rows, "expert", 0, 0, tiled=True)
@@ -160,11 +157,11 @@ class _Exchange:
         return _weighted(moved(outputs, place, source[:, None]).reshape(*self._shape, -1), gates)
 
 
-# The number of rounds is data, which automatic differentiation cannot reverse.
+# The number of rounds is data, and automatic differentiation cannot reverse such a loop.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _exchanged(
-    path: GroupedPath, x: Array, gates: Array, matrices: _Matrices, choice: Array
-) -> Array:
+    path: GroupedPath, x: _Tokens, gates: _Gates, matrices: Experts, choice: _Choice
+) -> _Tokens:
     exchange = _Exchange(choice, len(matrices[0]), path)
 
     def step(number: Array, total: Array) -> Array:
@@ -178,7 +175,7 @@ def _exchanged_forward(path: GroupedPath, *operands: Any) -> tuple[Array, Any]:
     return _exchanged(path, *operands), operands
 
 
-def _exchanged_backward(path: GroupedPath, operands: Any, d_out: Array) -> tuple[Any, ...]:
+def _exchanged_backward(path: GroupedPath, operands: Any, d_out: _Tokens) -> tuple[Any, ...]:
     x, gates, matrices, choice = operands
     exchange = _Exchange(choice, len(matrices[0]), path)
 

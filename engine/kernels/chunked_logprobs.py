@@ -1,0 +1,101 @@
+"""Log-probs of chosen tokens and their gradient, with logits for only one chunk at a time."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Shaped
+
+type _Hidden = Float[Array, "rows targets hidden"]
+type _Head = Float[Array, "vocab hidden"]
+type _PerTarget = Float[Array, "rows targets"]
+type _Saved = tuple[Array, ...]
+
+_SLAB_ROWS = 1024
+
+
+def cpu_slabs(vocab_size: int) -> int:
+    """Into how many equal slabs to cut the head, so that a slab's gradient fits a CPU's cache."""
+    return next(n for n in range(max(1, vocab_size // _SLAB_ROWS), 0, -1) if vocab_size % n == 0)
+
+
+# The number of chunks is data, and automatic differentiation cannot reverse such a loop.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def chunked_logprobs(
+    chunk: int,
+    slabs: int,
+    hidden: _Hidden,
+    head: _Head,
+    target: Int[Array, "rows targets"],
+    chunks: Int[Array, ""],
+    temperature: Float[Array, ""],
+) -> _PerTarget:
+    """Computes the first `chunks * chunk` targets of each row, and gives 0 for the rest.
+
+    The backward pass goes through the vocabulary in `slabs` parts.
+    """
+    return _forward(chunk, slabs, hidden, head, target, chunks, temperature)[0]
+
+
+def _logits(
+    hidden: _Hidden, head: _Head, temperature: Float[Array, ""]
+) -> Float[Array, "rows targets vocab"]:
+    logits = jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
+    return logits / temperature
+
+
+def _forward(chunk: int, _: int, *operands: Array) -> tuple[_PerTarget, _Saved]:
+    hidden, head, target, chunks, temperature = operands
+
+    def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits = _logits(_chunk(hidden, index, chunk), head, temperature)
+        picked = jnp.take_along_axis(logits, _chunk(target, index, chunk)[..., None], -1)[..., 0]
+        total = jax.nn.logsumexp(logits, -1)
+        return _with_chunk(carry[0], index, picked - total), _with_chunk(carry[1], index, total)
+
+    zeros = jnp.zeros(target.shape, jnp.float32)
+    logprobs, totals = jax.lax.fori_loop(0, chunks, step, (zeros, zeros))
+    return logprobs, (*operands, totals)
+
+
+def _backward(
+    chunk: int, slabs: int, saved: _Saved, d_out: _PerTarget
+) -> tuple[_Hidden, _Head, None, None, None]:
+    hidden, head, target, chunks, temperature, totals = saved
+    if slabs > 1:  # given each softmax's total, a slab's gradient needs no other slab
+
+        def add(d_hidden: Array, slab: tuple[Array, Array]) -> tuple[Array, Array]:
+            own = hidden, slab[0], target - slab[1], chunks, temperature, totals
+            addition, d_slab, *_ = _backward(chunk, 1, own, d_out)
+            return d_hidden + addition, d_slab
+
+        parts = head.reshape(slabs, -1, head.shape[1]), jnp.arange(0, len(head), len(head) // slabs)
+        d_hidden, d_head = jax.lax.scan(add, jnp.zeros(hidden.shape, jnp.float32), parts)
+        return d_hidden.astype(hidden.dtype), d_head.reshape(head.shape), None, None, None
+
+    def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        states, wanted, total, d = (
+            _chunk(x, index, chunk) for x in (hidden, target, totals, d_out)
+        )
+        probability = jnp.exp(_logits(states, head, temperature) - total[..., None])
+        d_logits = (jax.nn.one_hot(wanted, len(head)) - probability) * (d / temperature)[..., None]
+        d_logits = d_logits.astype(head.dtype)
+        d_head = jnp.einsum("pcv,pcd->vd", d_logits, states, preferred_element_type=jnp.float32)
+        return _with_chunk(carry[0], index, d_logits @ head), carry[1] + d_head
+
+    zeros = jnp.zeros_like(hidden), jnp.zeros(head.shape, jnp.float32)
+    d_hidden, d_head = jax.lax.fori_loop(0, chunks, step, zeros)
+    return d_hidden, d_head.astype(head.dtype), None, None, None
+
+
+chunked_logprobs.defvjp(_forward, _backward)
+
+
+def _chunk(array: Shaped[Array, "rows targets ..."], index: Int[Array, ""], size: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=1)
+
+
+def _with_chunk(
+    array: Shaped[Array, "rows targets ..."], index: Int[Array, ""], values: Array
+) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(array, values, index * values.shape[1], axis=1)

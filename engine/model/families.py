@@ -1,0 +1,178 @@
+"""The supported model families. Each is a row of `FAMILIES` that picks layers for a config."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import msgspec
+
+from whiffletree.engine.model.architecture import Architecture, Block
+from whiffletree.engine.model.layers.attention import Attention
+from whiffletree.engine.model.layers.base import Layer
+from whiffletree.engine.model.layers.mlp import MLP
+from whiffletree.engine.model.layers.moe import MoE
+from whiffletree.engine.model.layers.short_conv import ShortConv
+from whiffletree.engine.model.rotary import rope_frequencies
+from whiffletree.proxy.errors import InputError
+
+type Config = Any
+"""A transformers configuration: the fields of `config.json` as attributes, with their defaults."""
+type Pick = Callable[[Config, int], Layer]
+"""Makes a layer for the block of that number. It raises `InputError` for what it cannot compute."""
+
+
+class Family(NamedTuple):
+    mixer: Pick
+    feed_forward: Pick
+    norm_epsilon: str = "rms_norm_eps"
+    """The field of the configuration that holds it."""
+    renamed_modules: Mapping[str, str] = {}
+    """This family's names for modules, by the names that the layers and `params` give them."""
+    read_as: str = ""
+    """If transformers does not know this `model_type`, one whose defaults and checks suit it."""
+
+
+def _by_layer_type(**picks: Pick) -> Pick:
+    """Chooses by the configuration's `layer_types`. Without them, every block has attention."""
+
+    def pick(config: Config, block: int) -> Layer:
+        types = getattr(config, "layer_types", None)
+        if (kind := types[block] if types else "full_attention") not in picks:
+            raise InputError(f"the layer type {kind} is not supported")
+        return picks[kind](config, block)
+
+    return pick
+
+
+def _attention(
+    config: Config, block: int, qk_norm: bool = False, biased: tuple[str, ...] | None = None
+) -> Layer:
+    hidden_size, heads = config.hidden_size, config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or hidden_size // heads
+    if biased is None:
+        biased = ("q", "k", "v", "o") if config.attention_bias else ()
+    rope = rope_frequencies(config.rope_parameters, head_dim)
+    kv_heads = config.num_key_value_heads
+    return Attention(hidden_size, heads, kv_heads, head_dim, rope, qk_norm, biased)
+
+
+def _require_silu(config: Config) -> None:
+    if config.hidden_act != "silu":
+        raise InputError(f"the activation {config.hidden_act} is not supported")
+
+
+def _mlp(config: Config, block: int) -> Layer:
+    _require_silu(config)
+    bias = config.model_type == "llama" and config.mlp_bias
+    return MLP(config.hidden_size, config.intermediate_size, bias)
+
+
+def _qwen3_moe_attention(config: Config, block: int) -> Layer:
+    if config.sliding_window:
+        raise InputError("sliding-window attention is not supported")
+    return _attention(config, block, qk_norm=True)
+
+
+def _qwen3_moe_or_mlp(config: Config, block: int) -> Layer:
+    experts, chosen = config.num_experts, config.num_experts_per_tok
+    if not experts or block in config.mlp_only_layers or (block + 1) % config.decoder_sparse_step:
+        return _mlp(config, block)
+    _require_silu(config)
+    if not 0 < chosen <= experts:
+        raise InputError(f"num_experts_per_tok must be from 1 to {experts}")
+    sizes = config.hidden_size, config.moe_intermediate_size
+    return MoE(*sizes, experts, chosen, normalised_gates=config.norm_topk_prob)
+
+
+def _lfm2_conv(config: Config, block: int) -> Layer:
+    return ShortConv(config.hidden_size, config.conv_L_cache, config.conv_bias)
+
+
+def _lfm2_mlp(config: Config, block: int) -> Layer:
+    size = config.intermediate_size
+    if config.block_auto_adjust_ff_dim:
+        size = int(2 * size / 3)
+        if config.block_ffn_dim_multiplier is not None:
+            size = int(config.block_ffn_dim_multiplier * size)
+            size += -size % config.block_multiple_of
+    return MLP(config.hidden_size, size)
+
+
+FAMILIES = {
+    "llama": Family(_by_layer_type(full_attention=_attention), _mlp),
+    "qwen2": Family(
+        _by_layer_type(full_attention=partial(_attention, biased=("q", "k", "v"))), _mlp
+    ),
+    "qwen3": Family(_by_layer_type(full_attention=partial(_attention, qk_norm=True)), _mlp),
+    "qwen3_moe": Family(_by_layer_type(full_attention=_qwen3_moe_attention), _qwen3_moe_or_mlp),
+    "lfm2": Family(
+        _by_layer_type(
+            full_attention=partial(_attention, qk_norm=True, biased=()), conv=_lfm2_conv
+        ),
+        _lfm2_mlp,
+        norm_epsilon="norm_eps",
+        renamed_modules={
+            "self_attn.o_proj": "self_attn.out_proj",
+            "self_attn.q_norm": "self_attn.q_layernorm",
+            "self_attn.k_norm": "self_attn.k_layernorm",
+            "mlp.gate_proj": "feed_forward.w1",
+            "mlp.up_proj": "feed_forward.w3",
+            "mlp.down_proj": "feed_forward.w2",
+            "input_layernorm": "operator_norm",
+            "post_attention_layernorm": "ffn_norm",
+            "model.norm": "model.embedding_norm",
+        },
+    ),
+}
+"""By the `model_type` of `config.json`."""
+
+
+class _Header(msgspec.Struct):
+    model_type: str
+    architectures: list[str] | None = None
+    quantization_config: object = None
+
+
+def family_of(fields: Mapping[str, Any], place: object) -> Family:
+    """`fields` are those of a `config.json`, and `place` is named in errors."""
+    try:
+        found = msgspec.convert(fields, _Header)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{place}: {error}") from error
+    classes = found.architectures or []
+    if found.model_type not in FAMILIES or not all(c.endswith("ForCausalLM") for c in classes):
+        raise InputError(
+            f"{place}: the architecture {' '.join([found.model_type, *classes])} is not "
+            f"supported; the causal models of {', '.join(FAMILIES)} are"
+        )
+    if found.quantization_config:
+        raise InputError(f"{place}: quantised weights are not supported")
+    return FAMILIES[found.model_type]
+
+
+def architecture_from(fields: Mapping[str, Any], place: object = "config.json") -> Architecture:
+    from transformers import AutoConfig  # seconds to import
+
+    family, own = family_of(fields, place), copy.deepcopy(dict(fields))
+    own["model_type"] = family.read_as or own["model_type"]
+    try:
+        config: Config = AutoConfig.for_model(**own)
+    except Exception as error:  # transformers' validators share no base class
+        raise InputError(f"{place}: {' '.join(str(error).split())}") from error
+    try:
+        blocks = tuple(
+            Block(family.mixer(config, block), family.feed_forward(config, block))
+            for block in range(config.num_hidden_layers)
+        )
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error
+    return Architecture(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        blocks=blocks,
+        max_positions=config.max_position_embeddings,
+        norm_epsilon=getattr(config, family.norm_epsilon),
+        tied_embedding=config.tie_word_embeddings,
+        renamed_modules=tuple(family.renamed_modules.items()),
+    )

@@ -1,0 +1,1 @@
+"""One file for each kind of layer. `base.Layer` is the protocol that they all follow."""

@@ -1,0 +1,221 @@
+"""What a kind of layer must provide, and what it is given to compute with."""
+
+import dataclasses
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, UInt16
+
+from whiffletree.engine.kernels.cached_attention import AttentionPlan
+from whiffletree.engine.kernels.token_gather import gather_tokens
+from whiffletree.engine.parallel.mesh import STORAGE
+
+type Hidden = Float[Array, "rows tokens hidden"]
+"""A row is a pack in the trainer, and a run of one request's tokens in the sampler."""
+type Matmul = Callable[[Float[Array, "*batch in"], Float[Array, "out in"]], Array]
+type Axes = tuple[str | tuple[str, ...] | None, ...]
+"""For each axis of an array, the mesh axes that it is split over. Those left out are not split."""
+type Cache = dict[str, Array]
+"""The arrays that `Layer.cache` declares, each with a leading axis for `LayerWeights.index`."""
+type TreePass = Callable[[Hidden, LayerWeights], Hidden]
+type DecodeStep = Callable[[Hidden, LayerWeights, Cache], tuple[Hidden, Cache]]
+
+COLUMN_PARALLEL: Axes = "tensor", STORAGE
+"""For an [out, in] matrix that reads the hidden state: its outputs are split along `tensor`."""
+ROW_PARALLEL: Axes = STORAGE, "tensor"
+"""For an [out, in] matrix that writes the hidden state: its inputs are split along `tensor`."""
+
+
+class Layer(Protocol):
+    """A function from normalised hidden states to what is added to the residual stream.
+
+    A kind of layer is a frozen dataclass of sizes that inherits from this class. It holds no
+    arrays. Layers that compare equal are compiled once, and share their cache arrays.
+    """
+
+    @abstractmethod
+    def weights(self) -> dict[str, "Weight"]:
+        """The weights of one such layer, by the short names under which checkpoints hold them."""
+
+    @abstractmethod
+    def tree_pass(self, tree: "Tree") -> TreePass:
+        """The layer as the trainer runs it. A token may depend only on itself and its ancestors.
+
+        This method runs once for all equal layers, and the function that it returns for each.
+        """
+
+    @abstractmethod
+    def decode_step(self, step: "Step") -> DecodeStep:
+        """The layer as the sampler runs it, on prompts and replies. It must equal `tree_pass`."""
+
+    def cache(self, slots: int) -> dict[str, "CacheArray"]:
+        """What one such layer keeps between the calls of a sampler that holds `slots` tokens."""
+        return {}
+
+    def lookback(self) -> int:
+        """How many ancestors of a token `decode_step` finds through `Step.window`."""
+        return 0
+
+    def routes_per_token(self) -> int:
+        """How many experts a token chooses. `decode_step` returns them in its cache as "routes"."""
+        return 0
+
+    def flops(self, tokens: int, pairs: int) -> int:
+        """The FLOPs of a forward pass, apart from products with weights.
+
+        `pairs` counts each token once with itself and once with each of its ancestors.
+        """
+        return 0
+
+    def splits(self) -> Sequence["Split"]:
+        """Sizes that the mesh must divide, beyond those of the weights' own axes."""
+        return ()
+
+
+class Weight(NamedTuple):
+    """A layer describes one tensor. `params.base_table` stacks those of the same short name."""
+
+    stored_as: str
+    """Its Hugging Face name. Each `{}` stands for a leading axis: the block, then the expert.
+
+    A layer gives only the part after `model.layers.{}.`.
+    """
+    shape: tuple[int, ...]
+    axes: Axes = ()
+    adaptable: bool = False
+    """Whether LoRA may target it, for which it must be applied by `LayerWeights.linear`."""
+    active_share: float = 1
+    """The share of it that one token is multiplied with."""
+    blocks: tuple[int, ...] = ()
+    """Once it is stacked, the blocks that have it."""
+
+    @property
+    def stacked(self) -> int:
+        """How many leading axes number separate Hugging Face tensors."""
+        return self.stored_as.count("{}")
+
+
+class CacheArray(NamedTuple):
+    shape: tuple[int, ...]
+    axes: Axes = ()
+    dtype: DTypeLike | None = None
+    """By default, the type that the model computes in."""
+
+
+class Split(NamedTuple):
+    """A size of the model that is split over these axes of the mesh."""
+
+    what: str
+    size: int
+    mesh_axes: tuple[str, ...]
+
+    def allows(self, mesh_shape: Mapping[str, int]) -> bool:
+        return self.size % math.prod(mesh_shape.get(axis, 1) for axis in self.mesh_axes) == 0
+
+
+def linear(
+    name: str, module: str, shape: tuple[int, int], axes: Axes, bias: bool = False
+) -> dict[str, Weight]:
+    """The weights of a `torch.nn.Linear`. Its shape stays [out, in], so loading copies it as is."""
+    matrix = {name: Weight(f"{module}.weight", shape, axes, adaptable=True)}
+    return matrix | ({f"{name}_bias": Weight(f"{module}.bias", shape[:1])} if bias else {})
+
+
+def times_transposed(
+    x: Float[Array, "*batch in"], matrix: Float[Array, "out in"]
+) -> Float[Array, "*batch out"]:
+    return jnp.einsum("...i,oi->...o", x, matrix)
+
+
+def rms_norm(
+    x: Float[Array, "*batch size"], scale: Float[Array, " size"], epsilon: float
+) -> Float[Array, "*batch size"]:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + epsilon)
+    return (wide * scale).astype(x.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerWeights:
+    """One layer's arrays, by their short names."""
+
+    arrays: Mapping[str, Array]
+    index: Int[Array, ""]
+    """How many equal layers come before this one."""
+    norm_epsilon: float
+    lora_scale: float | None
+    matmul: Matmul
+
+    def __getitem__(self, name: str) -> Array:
+        return self.arrays[name]
+
+    def linear(self, name: str, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
+        """Applies a matrix, with its LoRA adapter and its bias if it has them."""
+        y = self.matmul(x, self[name])
+        if self.lora_scale is not None and f"{name}_a" in self.arrays:
+            y += (x @ self[f"{name}_a"].T * self.lora_scale) @ self[f"{name}_b"].T
+        return y + self[f"{name}_bias"] if f"{name}_bias" in self.arrays else y
+
+    def norm(self, name: str, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        return rms_norm(x, self[name], self.norm_epsilon)
+
+
+class Tree(NamedTuple):
+    """The trainer's packs. Each is a forest in depth-first order, followed by padding."""
+
+    position: Int[Array, "packs tokens"]
+    """Each token's depth."""
+    parent: Int[Array, "packs tokens"]
+    """-1 at a root and in the padding."""
+    subtree_end: Int[Array, "packs tokens"]
+    """Token j is token i or an ancestor of it iff j <= i < subtree_end[j]."""
+    nodes: Int[Array, " packs"]
+    """How many tokens are not padding."""
+    routes: UInt16[Array, "packs tokens route_width"] | None
+    """The experts that the sampler chose, if they are to be replayed."""
+    mesh: Mesh
+    dtype: DTypeLike
+
+    def ancestors(
+        self, x: Float[Array, "packs tokens size"], count: int
+    ) -> list[Float[Array, "packs tokens size"]]:
+        """`x` at each token's parent, its grandparent and so on, with zeros above a root."""
+        found = [x]
+        for _ in range(count):
+            found.append(gather_tokens(found[-1], self.parent, self.mesh))
+        return found[1:]
+
+
+class Step(NamedTuple):
+    """One call of the sampler. Each row is a run of consecutive tokens, followed by padding.
+
+    A token's slot is its place in the cache. Its ancestors are in the cache already, or in its
+    own row, or in an earlier row of this call. Padding has a slot past the cache's end, so write
+    with `mode="drop"`.
+    """
+
+    position: Int[Array, "rows tokens"]
+    window: Int[Array, "rows lookback+tokens"]
+    """The slots of the tokens before each row, then `slots`. Above a root they are past the end."""
+    used: Bool[Array, "rows tokens"]
+    """False in the padding."""
+    plan: AttentionPlan
+    mesh: Mesh
+
+    @property
+    def slots(self) -> Int[Array, "rows tokens"]:
+        return self.window[:, -self.position.shape[1] :]
+
+    def ancestors(
+        self, stored: Float[Array, "layers slots size"], index: Int[Array, ""], count: int
+    ) -> list[Float[Array, "rows tokens size"]]:
+        """As `Tree.ancestors`, from a cache array to which this call's tokens have been written."""
+        seen = stored.at[index, self.window].get(mode="fill", fill_value=0)
+        tokens = self.position.shape[1]
+        return [seen[:, -tokens - back : -back] for back in range(1, count + 1)]
