@@ -144,6 +144,8 @@ def _find_both(
     """Finds the tasks to train on, and those that the spec names as held out."""
     parted = None if os.path.exists(_path(spec)) else _WITH_OPTIONS.fullmatch(spec)
     location, text = parted.groups("") if parted else (spec, "")
+    if not (location.startswith(files.HUB) or (location and os.path.exists(_path(location)))):
+        location, text = spec, ""  # A misspelt name is the fault to report, not its options.
     options = to_options({**parse_options(text, location), **more}, location)
     found, name = _find(location, options, judging), options.held_out
     splits = found if isinstance(found, dict) else {}
