@@ -1,6 +1,5 @@
 """Finds a model's folder, on a disk, in a bucket or on the hub, and reads its configuration."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import msgspec
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.families import architecture_from, family_of
 from whiffletree.proxy.errors import InputError
+from whiffletree.proxy.text import read_text
 from whiffletree.rollout.filesystem import (
     EXPORT_STAMP,
     check_version,
@@ -60,9 +60,6 @@ def locate(model: str, weights: bool = True) -> Path:
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+        return msgspec.json.decode(read_text(path), type=dict[str, Any])
     except msgspec.DecodeError as error:
         raise InputError(f"{path}: {error}") from error
