@@ -65,13 +65,13 @@ class _Content(msgspec.Struct):
     content: str | None = None
 
 
-class _Choice(msgspec.Struct):
+class _JudgeChoice(msgspec.Struct):
     message: _Content
     finish_reason: str | None = None
 
 
 class _Completion(msgspec.Struct):
-    choices: Annotated[list[_Choice], Meta(min_length=1)]
+    choices: Annotated[list[_JudgeChoice], Meta(min_length=1)]
 
 
 def check_judging(judging: JudgeConfig) -> None:

@@ -1,4 +1,4 @@
-// The bar of filters. Its fields are made once, so that an update never takes the caret.
+// The bar of filters. Its fields are made once, so that an update never moves the text cursor.
 
 import { html, words } from "./dom.js";
 import { run, scope, shardTitle } from "./run.js";

@@ -1,4 +1,4 @@
-// What the reader has chosen, which is all in the address.
+// The reader's choices, all of which are kept in the page's address.
 
 export const state = new Proxy({}, {
   get: (_, name) => parameters().get(name) ?? "",
