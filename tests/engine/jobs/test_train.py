@@ -41,7 +41,8 @@ def test_smoke_learns_from_varied_rewards_and_leaves_a_whole_run(smoke_run):
     assert "over warm_start" in done.stdout
     stored = parse(TrainConfig, [f"--config={folder / 'config.flags'}"])
     given = parse(TrainConfig, ["--config=smoke", f"--run_dir={folder}", "--keep_checkpoints=9"])
-    assert stored == given
+    # The default depends on --harnesses, so the run stores what it came to.
+    assert stored == msgspec.structs.replace(given, eval_harnesses="held_out")
 
 
 def test_training_and_evaluation_share_no_task_and_no_harness(smoke_run):

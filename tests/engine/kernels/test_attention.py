@@ -13,11 +13,11 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from whiffletree.engine.kernels import attention_xla
 from whiffletree.engine.kernels.tree_attention import (
     TILE,
     AttentionPath,
     attention_path,
-    blockwise,
     tree_attention,
 )
 from whiffletree.engine.parallel.mesh import AXES
@@ -110,7 +110,7 @@ def test_output_and_gradients_equal_dense_attention(
 
 def test_the_larger_blocks_of_accelerators_give_the_same_result() -> None:
     inputs = *operands(1024), random_forests(1024, 0.004, padding=20)
-    ours = with_gradients(jax.vmap(functools.partial(blockwise.attend, 512)))
+    ours = with_gradients(jax.vmap(functools.partial(attention_xla.attend, 512)))
     assert_close(ours(*inputs), with_gradients(dense)(*inputs), TOLERANCE[jnp.float32])
 
 
