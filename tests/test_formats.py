@@ -6,9 +6,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+import optax
 import pytest
 import runs
 import zarr
+from jax.flatten_util import ravel_pytree
 from runs import DATA, exported
 from safetensors.numpy import load_file
 from support import Silent
@@ -16,10 +18,12 @@ from support import Silent
 from whiffletree.engine.config import EvalConfig, TrainConfig
 from whiffletree.engine.jobs.evaluate import evaluate
 from whiffletree.engine.jobs.train import train
+from whiffletree.engine.model.hf_io import abstract_decoder
 from whiffletree.engine.model.hub import read_architecture
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.export import export_run
 from whiffletree.engine.trainer import checkpoints
+from whiffletree.engine.trainer.algorithms import initial_state
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.reports import StoredEvaluation, logged_evaluations
 from whiffletree.rollout.reader import read_sequences
@@ -47,6 +51,12 @@ def settings_of(run, *flags):
     return parse(TrainConfig, [f"--config={run.path / 'config.flags'}", *flags])
 
 
+def shapes_of(run):
+    mesh = make_mesh("data=1")
+    model = abstract_decoder(read_architecture(run.export), mesh)
+    return initial_state(model, settings_of(run), mesh)
+
+
 def test_a_runs_flags_logs_and_shards_open_and_agree(run, tmp_path):
     stored, now = run.settings("train"), flattened(settings_of(run))
     assert {name for name in stored if now.get(name) != stored[name]} <= {"train_summaries"}
@@ -66,8 +76,20 @@ def test_a_checkpoint_opens_and_gives_the_export_that_was_stored(run, tmp_path):
     assert stamp == {"format_version": 1, "step": 1}
     assert json.loads((tmp_path / "again/generation_config.json").read_text())["top_k"] > 50
     with checkpoints.Checkpoints(run.checkpoints) as stored:
-        state = stored.state(1, read_architecture(run.export), make_mesh("data=1"))
-    assert state.adam.count == 1
+        state = stored.state(1, shapes_of(run))
+    assert optax.tree.get(state.adam, "count") == 1
+
+
+@pytest.mark.parametrize("name", ["run_with_shards_2", "run_split_by_id"])
+def test_the_optimisers_of_a_stored_checkpoint_are_restored_and_saved_again_alike(unpack, name):
+    run = RunFolder(unpack(name))
+    with checkpoints.Checkpoints(run.checkpoints) as stored:
+        stored.save(2, state := stored.state(1, shapes_of(run)))
+        assert stored._open(2)[1] == stored._open(1)[1] != {}  # each array's name and checksum
+    for learner in filter(None, [state, state.critic]):
+        mean, variance = (ravel_pytree(optax.tree.get(learner.adam, n))[0] for n in ("mu", "nu"))
+        assert mean.any()
+        np.testing.assert_allclose(variance, 0.02 * (mean / 0.1) ** 2, 1e-4)  # after one update
 
 
 def test_a_shard_with_every_array_opens(unpack):
@@ -174,7 +196,7 @@ def test_a_comparison_with_an_evaluation_that_has_no_digests_says_that_it_went_b
 def test_a_newer_version_of_each_format_is_refused(unpack, tmp_path, monkeypatch):
     run = RunFolder(unpack("run_with_shards_2"))
     with checkpoints.Checkpoints(run.checkpoints) as stored, monkeypatch.context() as later:
-        state = stored.state(1, read_architecture(run.export), make_mesh("data=1"))
+        state = stored.state(1, shapes_of(run))
         later.setattr(checkpoints, "FORMAT_VERSION", 99)
         stored.save(2, state)
     with pytest.raises(InputError, match=f"checkpoints/2: {NEWER}"):

@@ -5,7 +5,6 @@ from typing import Self
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.model.decoder import Decoder
@@ -79,20 +78,17 @@ def resume_after(
     log.info("Resuming after step %d", step)
     architecture, base = adapted(policy.architecture, settings.lora), _frozen_base(settings, policy)
     shapes = abstract_decoder(architecture, policy.mesh).on(base)
-    state = restore(checkpoints, step, shapes, policy.mesh)
-    if critic := initial_state(shapes, settings, policy.mesh).critic:
-        state = state._replace(critic=checkpoints.critic(step, critic))
+    state = restore(checkpoints, step, initial_state(shapes, settings, policy.mesh))
     _go_back_to(run, step)
     return state
 
 
-def restore(checkpoints: Checkpoints, step: int, like: Decoder, mesh: Mesh) -> TrainState:
-    """The policy and its optimiser. An adapter is put on the base that `like` has."""
-    state = checkpoints.state(step, like.architecture, mesh)
-    model = state.model.on(like.base)
-    for name in like.base.weights if like.base is not None else ():
-        checkpoints.check_base(step, name, model.weight(name))
-    return state._replace(model=model)
+def restore(checkpoints: Checkpoints, step: int, like: TrainState) -> TrainState:
+    """An adapter is put on the base that `like` has, which must be the one it was trained over."""
+    state = checkpoints.state(step, like)
+    for name in state.model.base.weights if state.model.base is not None else ():
+        checkpoints.check_base(step, name, state.model.weight(name))
+    return state
 
 
 def _frozen_base(settings: TrainConfig, policy: OpenPolicy) -> Decoder | None:

@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.model.decoder import Decoder
+from whiffletree.engine.model.hf_io import abstract_decoder
 from whiffletree.engine.parallel import multihost
 from whiffletree.engine.runtime.batch_sources import take_batch
 from whiffletree.engine.runtime.batch_sources.base import BatchSource
@@ -39,7 +40,10 @@ def warm_start(
     with Checkpoints(run.warm_start, 1) as checkpoints, Saver(checkpoints) as saver:
         if saved := last_saved(checkpoints) or 0:
             log.info("Resuming the warm start after step %d", saved)
-        state = restore(checkpoints, saved, model, mesh) if saved else fresh_state(model, mesh)
+            shapes = abstract_decoder(model.architecture, mesh).on(model.base)
+            state = restore(checkpoints, saved, fresh_state(shapes, settings.optimiser, mesh))
+        else:
+            state = fresh_state(model, settings.optimiser, mesh)
         for step in range(saved + 1, steps + 1):
             shard = take_batch(source, step).shard
             rate = settings.warm_start_learning_rate * (steps + 1 - step) / steps

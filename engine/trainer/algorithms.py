@@ -65,12 +65,11 @@ def check_step(settings: TrainConfig, mesh: Mesh) -> None:
 
 def initial_state(model: Decoder, settings: TrainConfig, mesh: Mesh) -> TrainState:
     """The state before step 1. Given an `abstract_decoder`, it holds only shapes and shardings."""
-    state = train_step.fresh_state(model, mesh)
+    state = train_step.fresh_state(model, settings.optimiser, mesh)
     if settings.algorithm != "ppo":
         return state
-    return state._replace(
-        critic=train_step.fresh_critic(model, settings.critic == "separate", mesh)
-    )
+    separate = settings.critic == "separate"
+    return state._replace(critic=train_step.fresh_critic(model, separate, settings.optimiser, mesh))
 
 
 def learn(

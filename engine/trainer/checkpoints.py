@@ -25,8 +25,8 @@ from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import abstract_decoder
 from whiffletree.engine.model.params import weight_table
 from whiffletree.engine.parallel import multihost
-from whiffletree.engine.parallel.mesh import sharding
-from whiffletree.engine.trainer.step import CriticState, TrainState
+from whiffletree.engine.trainer.critic import Critic
+from whiffletree.engine.trainer.step import TrainState
 from whiffletree.proxy.errors import InputError, describe
 from whiffletree.rollout.filesystem import (
     Place,
@@ -43,6 +43,7 @@ from whiffletree.rollout.store.saved_models import saved_steps
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_STORED_AS = {"mu": "mean", "nu": "variance"}
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _SAVE_SECONDS = 7 * 24 * 3600
 """Orbax gives a save 20 minutes by default. With no limit, hosts wait only 5 for each other."""
@@ -106,9 +107,7 @@ class Checkpoints:
 
         Once the checkpoint is whole, all but the latest `keep` and the `spared` are deleted.
         """
-        contents = {"weights": _by_name(state.model), "optimiser": _optimiser_by_name(state.adam)}
-        if state.critic:
-            contents["critic"] = _by_path(trainable(state.critic))
+        contents = _contents(trainable(state))
         sums = {name: _checksums(arrays) for name, arrays in contents.items()}
         if (base := state.model.base) is not None:
             sums["base"] = {name: _base_checksum(each) for name, each in _by_name(base).items()}
@@ -180,19 +179,16 @@ class Checkpoints:
         array: Array = self._load(step, "weights", {name: like}, partial=True)[name]
         return array
 
-    def state(self, step: int, architecture: Architecture, mesh: Mesh) -> TrainState:
-        moment = abstract_decoder(architecture, mesh)
-        count = jax.ShapeDtypeStruct((), jnp.int32, sharding=sharding(mesh))
-        shapes = _optimiser_by_name(optax.ScaleByAdamState(count, moment, moment))
-        found = self._load(step, "optimiser", shapes)
-        moments = (_decoder(architecture, found[name]) for name in ("mean", "variance"))
-        adam = optax.ScaleByAdamState(found["count"], *moments)
-        return TrainState(self.weights(step, architecture, mesh), adam)
-
-    def critic(self, step: int, like: CriticState) -> CriticState:
-        found = self._load(step, "critic", shapes := _by_path(own := trainable(like)))
-        loaded: CriticState = jax.tree.unflatten(jax.tree.structure(own), map(found.get, shapes))
-        return completed(loaded, like)
+    def state(self, step: int, like: TrainState) -> TrainState:
+        """The saved state, with the shapes, the shardings and any frozen bases of `like`."""
+        leaves, structure = jax.tree.flatten(own := trainable(like))
+        found = {name: self._load(step, name, shapes) for name, shapes in _contents(own).items()}
+        # Laying out the leaves' indices as a checkpoint shows where each loaded array belongs.
+        indices = _contents(jax.tree.unflatten(structure, range(len(leaves))))
+        for index, array in zip(jax.tree.leaves(indices), jax.tree.leaves(found), strict=True):
+            leaves[index] = array
+        restored: TrainState = jax.tree.unflatten(structure, leaves)
+        return completed(restored, like)
 
     def check_base(self, step: int, name: str, weight: Float[Array, "..."]) -> None:
         """Raises unless this is a weight of the model over which the adapter was trained."""
@@ -281,18 +277,42 @@ def _sums(arrays: dict[str, Shaped[Array, "..."]]) -> dict[str, UInt32[Array, ""
     return {name: mixed_sum(array) for name, array in arrays.items()}
 
 
-# Plain names keep the stored format apart from how the trees are laid out in memory.
+def _contents(state: TrainState) -> dict[str, Any]:
+    """The arrays under plain names, which keep the stored format apart from the trees in memory."""
+    optimiser = {
+        _STORED_AS.get(name, name): _by_name(part) if isinstance(part, Decoder) else part
+        for name, part in _fields(state.adam).items()
+    }
+    contents = {"weights": _by_name(state.model)}
+    if optimiser:  # Plain SGD has no state, and Orbax cannot save an empty tree.
+        contents["optimiser"] = optimiser
+    if critic := state.critic:
+        contents["critic"] = _by_path(critic._replace(adam=_fields(critic.adam)))
+    return contents
+
+
+def _fields(state: optax.OptState) -> dict[str, Any]:
+    """The fields of an optimiser's state, such as count, mu and nu, however a chain nests them.
+
+    If a name comes again, it is given its whole path.
+    """
+    fields: dict[str, Any] = {}
+    for path, part in jax.tree.leaves_with_path(state, lambda x: isinstance(x, Decoder | Critic)):
+        name = _path_name(path[-1:])
+        fields[_path_name(path) if name in fields else name] = part
+    return fields
+
+
 def _by_name(model: Decoder) -> dict[str, Any]:
     return {name: model.weight(name) for name in weight_table(model.architecture)}
 
 
 def _by_path(tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="-"): leaf for path, leaf in leaves}
+    return {_path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _optimiser_by_name(adam: Any) -> dict[str, Any]:
-    return {"count": adam.count, "mean": _by_name(adam.mu), "variance": _by_name(adam.nu)}
+def _path_name(path: jax.tree_util.KeyPath[Any]) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="-")
 
 
 def _decoder(architecture: Architecture, arrays: dict[str, Any]) -> Decoder:

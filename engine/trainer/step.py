@@ -1,4 +1,4 @@
-"""The step: gradients summed over packs, then one AdamW update of float32 weights."""
+"""The step: gradients summed over packs, then one update of the float32 weights."""
 
 import collections
 import functools
@@ -20,6 +20,7 @@ from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import shardings
 from whiffletree.engine.parallel import placement
 from whiffletree.engine.parallel.mesh import PACKS, on_cpu, sharding
+from whiffletree.engine.trainer import optimiser
 from whiffletree.engine.trainer.critic import Critic, body_from, target_values, value_loss
 from whiffletree.engine.trainer.forward import target_logprobs
 from whiffletree.engine.trainer.losses.protocol import Loss, LossInputs, PerRow
@@ -32,14 +33,15 @@ type Scalar = Float[Array, ""]
 
 class CriticState(NamedTuple):
     model: Critic
-    adam: Any
+    adam: optax.OptState
+    """The state of whichever optimiser is used. Checkpoints hold it under this name."""
 
 
 class TrainState(NamedTuple):
     """All that training changes, and so all that a checkpoint must hold."""
 
     model: Decoder
-    adam: Any
+    adam: optax.OptState
     critic: CriticState | None = None
 
 
@@ -72,11 +74,13 @@ def cast[W: Weights](model: W, dtype: DTypeLike) -> W:
     return converted
 
 
-def fresh_state(model: Decoder, mesh: Mesh) -> TrainState:
-    return TrainState(model, _fresh_adam(model, mesh))
+def fresh_state(model: Decoder, config: OptimiserConfig, mesh: Mesh) -> TrainState:
+    return TrainState(model, _fresh_optimiser(model, config, mesh))
 
 
-def fresh_critic(policy: Decoder, separate: bool, mesh: Mesh) -> CriticState:
+def fresh_critic(
+    policy: Decoder, separate: bool, config: OptimiserConfig, mesh: Mesh
+) -> CriticState:
     """A critic whose head is zero, so that every value starts at 0."""
     body = (
         body_from(policy, jnp.copy if _is_real(policy) else lambda x: x.update())
@@ -88,12 +92,12 @@ def fresh_critic(policy: Decoder, separate: bool, mesh: Mesh) -> CriticState:
         for shape in ((policy.architecture.hidden_size,), ())
     )
     critic = Critic(body, head, bias)
-    return CriticState(critic, _fresh_adam(critic, mesh))
+    return CriticState(critic, _fresh_optimiser(critic, config, mesh))
 
 
-def _fresh_adam(model: Weights, mesh: Mesh) -> Any:
-    count = _zero((), jnp.int32, sharding(mesh), _is_real(model))
-    return optax.ScaleByAdamState(count, zero_gradient(model), zero_gradient(model))
+def _fresh_optimiser(model: Weights, config: OptimiserConfig, mesh: Mesh) -> optax.OptState:
+    make = optimiser.first_state if _is_real(model) else optimiser.abstract_state
+    return make(trainable(model), config, mesh)
 
 
 def zero_gradient[W: Weights](model: W) -> W:
@@ -164,7 +168,7 @@ def gradient(
 
 
 def update[State: (TrainState, CriticState)](
-    state: State, total: Weights, rate: float, optimiser: OptimiserConfig
+    state: State, total: Weights, rate: float, config: OptimiserConfig
 ) -> tuple[State, float]:
     """The new state, which takes over the old one's memory, and the gradient's norm.
 
@@ -172,9 +176,8 @@ def update[State: (TrainState, CriticState)](
     """
     norm = float(_norm(total))
     if math.isfinite(norm):
-        scale = np.float32(min(1, optimiser.max_gradient_norm / max(norm, 1e-30)))
-        own = trainable(state.model)
-        own, adam = apply(own, state.adam, total, np.float32(rate), scale, optimiser)
+        clip = np.float32(min(1, config.max_gradient_norm / max(norm, 1e-30)))
+        own, adam = apply(trainable(state.model), state.adam, total, np.float32(rate), clip, config)
         state = state._replace(model=completed(own, state.model), adam=adam)
     return state, norm
 
@@ -249,16 +252,14 @@ def accumulate(
     return total, {**sums, "loss": value}, found
 
 
-@functools.partial(jax.jit, static_argnames="optimiser", donate_argnames=("model", "moments"))
+@functools.partial(jax.jit, static_argnames="config", donate_argnames=("model", "state"))
 def apply(
     model: Weights,
-    moments: Any,
+    state: optax.OptState,
     total: Weights,
     rate: Scalar,
-    scale: Scalar,
-    optimiser: OptimiserConfig,
-) -> tuple[Weights, Any]:
-    adam = optax.scale_by_adam(optimiser.adam_beta1, optimiser.adam_beta2)
-    direction, moments = adam.update(optax.tree.scale(scale, total), moments)
-    direction = optax.tree.add_scale(direction, optimiser.weight_decay, model)
-    return optax.tree.add_scale(model, -rate, direction), moments
+    clip: Scalar,
+    config: OptimiserConfig,
+) -> tuple[Weights, optax.OptState]:
+    change, state = optimiser.transformation(config, rate, clip).update(total, state, model)
+    return optax.apply_updates(model, change), state

@@ -53,8 +53,8 @@ def cpu_step(*flags: str) -> Iterator[Result]:
         state, metrics = algorithms.learn(state, shard, 1, None, settings, policy.mesh)
         return jax.block_until_ready(state), metrics
 
-    step(train_step.fresh_state(policy.load(np.float32), policy.mesh))  # compiles
-    state = train_step.fresh_state(policy.load(np.float32), policy.mesh)
+    step(algorithms.initial_state(policy.load(np.float32), settings, policy.mesh))  # compiles
+    state = algorithms.initial_state(policy.load(np.float32), settings, policy.mesh)
 
     def our_step() -> None:
         nonlocal state

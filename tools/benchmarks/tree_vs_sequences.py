@@ -74,7 +74,7 @@ def _stepper(
     length: int,
 ) -> Callable[[], Metrics]:
     mesh, settings = make_mesh("data=1"), TrainConfig(pack_tokens=math.ceil(length / TILE) * TILE)
-    state = fresh_state(random_decoder(architecture, mesh, seed=0), mesh)
+    state = fresh_state(random_decoder(architecture, mesh, seed=0), settings.optimiser, mesh)
 
     def step() -> Metrics:
         nonlocal state

@@ -78,14 +78,15 @@ def test_a_checkpoint_holds_the_state_before_the_next_step_and_restores_on_anoth
     def step(state):
         return train_step.update(state, random_decoder(SMALL, EIGHT, 1), 0.1, OptimiserConfig())[0]
 
-    state = step(train_step.fresh_state(random_decoder(SMALL, EIGHT, 0), EIGHT))
+    state = step(train_step.fresh_state(random_decoder(SMALL, EIGHT, 0), OptimiserConfig(), EIGHT))
     with Checkpoints(tmp_path, keep=2) as checkpoints:
         for number in range(3):
             expected = jax.tree.map(np.array, state)
             checkpoints.save(number, state)
             state = step(state)
     with Checkpoints(tmp_path) as checkpoints:
-        assert_equal(checkpoints.state(checkpoints.latest, SMALL, ONE), expected)
+        like = train_step.fresh_state(random_decoder(SMALL, ONE, 2), OptimiserConfig(), ONE)
+        assert_equal(checkpoints.state(checkpoints.latest, like), expected)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 from support import SMALL, Silent, call, plain_logprobs, random_episodes, read_lines, shard_of
@@ -59,7 +60,8 @@ def test_only_the_adapter_has_a_gradient_and_moments_and_it_is_that_of_the_merge
         return -plain_logprobs(model, calls_of(episodes), 1.0).mean()
 
     expected = jax.jit(jax.grad(loss))(random_decoder(ADAPTED, ONE, 1))
-    for mean, gradient in zip(*map(jax.tree.leaves, (state.adam.mu, expected)), strict=True):
+    means = optax.tree.get(state.adam, "mu")
+    for mean, gradient in zip(*map(jax.tree.leaves, (means, expected)), strict=True):
         np.testing.assert_allclose(mean, 0.1 * np.asarray(gradient), atol=1e-7, rtol=1e-3)
     jax.tree.map(np.testing.assert_array_equal, state.model.base, trained(mesh).base)
     assert np.all(state.model.weight("q_b") != trained(mesh).weight("q_b"))

@@ -42,6 +42,10 @@ def start(chosen, mesh=ONE):
     return state._replace(critic=state.critic._replace(model=critic._replace(head=head)))
 
 
+def update_count(state):
+    return optax.tree.get(state.adam, "count")
+
+
 def on_host(tree):
     return jax.tree.map(np.array, tree)
 
@@ -216,7 +220,7 @@ def test_minibatches_and_epochs_are_clipped_against_the_weights_before_the_first
 def test_more_minibatches_than_episodes_gives_an_update_for_each_episode():
     chosen = settings(algorithm="grpo", minibatches=9)
     state, _ = learn(start(chosen), shard_of(random_episodes(0, 1, 2)), 1, None, chosen, ONE)
-    assert state.adam.count == 2
+    assert update_count(state) == 2
 
 
 @pytest.mark.parametrize(
@@ -244,7 +248,7 @@ def test_a_new_critic_is_the_policy_with_values_of_zero_and_warms_up_alone():
         state, metrics = learn(state, shard, step, None, chosen, ONE)
         history.append(metrics)
     assert (flat(state.model) != policy).any()
-    assert (state.adam.count, state.critic.adam.count) == (1, 3)
+    assert (update_count(state), update_count(state.critic)) == (1, 3)
     assert history[0]["value_mean"] == 0 < history[1]["value_mean"]
     assert history[0]["loss"] == history[0]["value_loss"] > history[1]["loss"]
     assert history[0]["logprob_gap"] > 0
@@ -275,7 +279,7 @@ def test_updates_whose_gradient_is_not_finite_are_skipped_and_counted():
     with np.errstate(invalid="ignore"):
         state, metrics = learn(start(chosen), shard_of(episodes), 1, None, chosen, ONE)
     assert metrics["skipped_updates"] == 2
-    assert (state.adam.count, state.critic.adam.count) == (1, 1)
+    assert (update_count(state), update_count(state.critic)) == (1, 1)
     assert np.isfinite(flat(state)).all()
 
 

@@ -10,9 +10,9 @@ import pytest
 from full_disk import on_a_small_disk
 from support import SMALL, Silent
 
-from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.config import OptimiserConfig, TrainConfig
 from whiffletree.engine.jobs.train import train
-from whiffletree.engine.model.hf_io import random_decoder
+from whiffletree.engine.model.hf_io import abstract_decoder, random_decoder
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer.checkpoints import Checkpoints
 from whiffletree.engine.trainer.step import fresh_state
@@ -27,7 +27,7 @@ ONE = make_mesh("data=1")
 
 @pytest.fixture(scope="module")
 def state():
-    return fresh_state(random_decoder(SMALL, ONE, 0), ONE)
+    return fresh_state(random_decoder(SMALL, ONE, 0), OptimiserConfig(), ONE)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,9 @@ def folder(saved, tmp_path):
 
 
 def assert_restores(checkpoints, step, state):
-    found = checkpoints.state(step, SMALL, ONE)
+    found = checkpoints.state(
+        step, fresh_state(abstract_decoder(SMALL, ONE), OptimiserConfig(), ONE)
+    )
     np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(each)) for each in (found, state)))
 
 
@@ -138,7 +140,7 @@ def test_a_resume_at_the_end_of_an_epoch_skips_no_data_and_no_step(tmp_path):
 
 
 def fill_the_disk_between_saves(folder):
-    state = fresh_state(random_decoder(SMALL, ONE, 0), ONE)
+    state = fresh_state(random_decoder(SMALL, ONE, 0), OptimiserConfig(), ONE)
     with Checkpoints(folder, keep=1) as checkpoints:
         checkpoints.save(1, state)
         checkpoints.wait()

@@ -109,7 +109,7 @@ def settings(**fields):
 
 
 def fresh(mesh=ONE):
-    return train_step.fresh_state(random_decoder(SMALL, mesh, 0), mesh)
+    return train_step.fresh_state(random_decoder(SMALL, mesh, 0), OptimiserConfig(), mesh)
 
 
 @pytest.mark.parametrize("mesh", ["data=1", "data=2,fsdp=2,tensor=2"])
