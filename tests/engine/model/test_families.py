@@ -1,6 +1,7 @@
 """Mixtures of experts and short convolutions: on trees, on meshes and in the sampler."""
 
 import asyncio
+import dataclasses
 import functools
 
 import jax
@@ -46,6 +47,9 @@ ONE = make_mesh("data=1")
 CONV = ShortConv(32, kernel_size=3, bias=True)
 MOE = small(*[(ATTENTION, MoE(32, 16, experts=8, experts_per_token=2, normalised_gates=True))] * 2)
 HYBRID = small((CONV, DENSE_MLP), (CONV, DENSE_MLP), (ATTENTION, DENSE_MLP))
+# Unequal layers that share stacks of weights, each with a cache of its own.
+OTHER_ROPE = dataclasses.replace(ATTENTION, rope_frequencies=(0.7, 0.2, 0.05, 0.01), qk_norm=False)
+MIXED = small(*[(OTHER_ROPE, DENSE_MLP), MOE.blocks[0]] * 2, (CONV, DENSE_MLP))
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
@@ -181,6 +185,7 @@ def test_experts_cost_about_what_the_chosen_ones_must_and_lower_for_a_gpu():
     [
         (MOE, "expert=2,tensor=2"),
         (HYBRID, "data=1"),
+        pytest.param(MIXED, "data=1", marks=pytest.mark.slow),
         pytest.param(HYBRID, "fsdp=2,tensor=2", marks=pytest.mark.slow),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
