@@ -50,12 +50,12 @@ from whiffletree.rollout.tree import build_tree
 log = logging.getLogger(__name__)
 
 _MOST_SHARE = 0.9
-"""Of a GPU's memory. CUDA and NCCL need the rest."""
+"""The largest share of a GPU's memory that JAX can take. CUDA and NCCL need the rest."""
 _COLLECTIVE = re.compile(
     r" (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
 )
 _KERNEL = re.compile(r'custom_call_target="(?:mosaic_gpu\w*|tpu_custom_call)"')
-# The compiler's ways of refusing. The first two sizes include the program's arguments.
+# The compiler's three messages for too much memory. The first two count the arguments too.
 _TOO_MUCH = re.compile(r"(Used |HLO temporaries \(|Allocation \(size=)([\d.]+)([KMGT]?)")
 
 
@@ -67,7 +67,8 @@ class Program(msgspec.Struct, frozen=True):
     gib_per_chip: float
     """All that a chip holds while it runs."""
     compiler_flops: float | None = None
-    """On one TPU, with each loop's body counted once; None on a GPU, or if memory ran out."""
+    """The compiler's count for one TPU, with each loop's body once. None on a GPU, or if memory
+    ran out."""
     collectives: dict[str, int] = {}
     """Instructions in the program, of which those in a loop run many times."""
     kernels: int = 0
@@ -184,7 +185,7 @@ def _sampler(
 
 
 def advice(found: RunPlan, settings: TrainConfig, architecture: Architecture) -> Iterator[str]:
-    """What to change in a run that does not fit, with what costs least first."""
+    """What to change in a run that does not fit, with the cheapest change first."""
     sizes = collections.defaultdict(lambda: 1, found.mesh)
     if found.memory_share * found.gib_per_chip / found.gib_available < _MOST_SHARE:
         yield f"XLA_PYTHON_CLIENT_MEM_FRACTION={_MOST_SHARE} lets JAX take enough of each card"
@@ -257,7 +258,7 @@ def sampler_calls(
 def step_calls(
     settings: TrainConfig, architecture: Architecture, mesh: Mesh
 ) -> Iterator[DeviceCall]:
-    """What `learning.learn` runs on the devices, but for casts and the gradient's norm."""
+    """What `algorithms.learn` runs on the devices, apart from casts and the gradient's norm."""
     dtype = train_step.compute_dtype(settings.policy.dtype, mesh)
 
     def scalar(dtype: Any) -> jax.ShapeDtypeStruct:
@@ -323,7 +324,7 @@ def _compiled(call: DeviceCall, available: float) -> Program:
 
 
 def _gib(arrays: Any) -> float:
-    """On each chip. An array that is named twice is there once."""
+    """The size on each chip. An array that occurs twice is counted once."""
     distinct = {id(x): x for x in jax.tree.leaves(arrays) if isinstance(x, jax.ShapeDtypeStruct)}
     sizes = (
         math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in distinct.values()

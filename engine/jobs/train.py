@@ -28,6 +28,7 @@ from whiffletree.engine.runtime.preflight import (
     harnesses_of,
     with_eval_harnesses,
 )
+from whiffletree.engine.runtime.profiling import profiled_steps, profiling
 from whiffletree.engine.runtime.progress import Progress
 from whiffletree.engine.runtime.session import claim, open_session, prune_shards
 from whiffletree.engine.runtime.warm_start import clear_warm_start, warm_start
@@ -39,7 +40,6 @@ from whiffletree.engine.runtime.weight_sync import (
 )
 from whiffletree.engine.trainer.algorithms import check_step, initial_state, learn, pack_length
 from whiffletree.engine.trainer.checkpoints import Checkpoints
-from whiffletree.engine.trainer.flops import profiled_steps, profiling
 from whiffletree.engine.trainer.step import TrainState
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.scores import Evaluation

@@ -13,10 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from whiffletree.engine.kernels.attention_types import Keys, Queries, SubtreeEnd
 
 ROWS = 64  # rows held by one warpgroup
 GROUPS = 2  # compute warpgroups in a block; one more feeds them
@@ -29,13 +32,17 @@ SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type
 # Pallas exports no static type that covers references and their views, nor one for layouts.
 Ref = Any
 RegisterLayout = Any
+type _PerQuery = Float[Array, "heads tokens"]
 _Carry = tuple[Array, ...]
 _Pipeline = Callable[[_Carry], _Carry]
 _Saved = tuple[Array, Array, Array, Array, Array, Array]
 
 
-def _visits(subtree_end: Array) -> tuple[Array, Array, Array]:
-    """For each query tile: the key tiles to visit (unmasked ones first), and both counts."""
+def _visits(
+    subtree_end: SubtreeEnd,
+) -> tuple[Int[Array, "tiles tiles"], Int[Array, " tiles"], Int[Array, " tiles"]]:
+    """For each query tile: the key tiles to visit, how many they are, and how many of them need
+    no mask. Those come first."""
     ends = subtree_end.reshape(-1, TILE)
     tile = jnp.arange(len(ends), dtype=jnp.int32)
     query, key = tile[:, None], tile[None, :]
@@ -134,7 +141,7 @@ def _key_specs(order_ref: Ref, tile: Array, dim: int) -> list[plgpu.BlockSpec]:
     return [rows, rows, plgpu.BlockSpec((TILE,), lambda i: (order_ref[tile, i],))]
 
 
-def _forward(q: Array, k: Array, v: Array, subtree_end: Array) -> tuple[Array, Array]:
+def _forward(q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd) -> tuple[Queries, _PerQuery]:
     tokens, heads, dim = q.shape
     share, scale = heads // k.shape[1], LOG2E / math.sqrt(dim)
 
@@ -188,8 +195,14 @@ def _forward(q: Array, k: Array, v: Array, subtree_end: Array) -> tuple[Array, A
 
 
 def _query_gradient(
-    q: Array, k: Array, v: Array, subtree_end: Array, d_out: Array, lse: Array, delta: Array
-) -> Array:
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    subtree_end: SubtreeEnd,
+    d_out: Queries,
+    lse: _PerQuery,
+    delta: _PerQuery,
+) -> Queries:
     tokens, heads, dim = q.shape
     share, scale = heads // k.shape[1], 1 / math.sqrt(dim)
 
@@ -243,8 +256,14 @@ def _query_gradient(
 
 
 def _key_value_gradient(
-    q: Array, k: Array, v: Array, subtree_end: Array, d_out: Array, lse: Array, delta: Array
-) -> tuple[Array, Array]:
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    subtree_end: SubtreeEnd,
+    d_out: Queries,
+    lse: _PerQuery,
+    delta: _PerQuery,
+) -> tuple[Keys, Keys]:
     tokens, heads, dim = q.shape
     kv_heads = k.shape[1]
     share, scale = heads // kv_heads, 1 / math.sqrt(dim)
@@ -323,17 +342,17 @@ def _key_value_gradient(
 
 
 @jax.custom_vjp
-def attend(q: Array, k: Array, v: Array, subtree_end: Array) -> Array:
-    """q: [tokens, heads, dim]; k, v: [tokens, kv_heads, dim]; TILE divides tokens."""
+def attend(q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd) -> Queries:
+    """`TILE` must divide the number of tokens."""
     return _forward(q, k, v, subtree_end)[0]
 
 
-def _save(q: Array, k: Array, v: Array, subtree_end: Array) -> tuple[Array, _Saved]:
+def _save(q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd) -> tuple[Queries, _Saved]:
     out, lse = checkpoint_name(_forward(q, k, v, subtree_end), "attention")
     return out, (q, k, v, subtree_end, out, lse)
 
 
-def _backward(saved: _Saved, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _backward(saved: _Saved, d_out: Queries) -> tuple[Queries, Keys, Keys, None]:
     q, k, v, subtree_end, out, lse = saved
     delta = (out.astype(jnp.float32) * d_out).sum(-1).T
     arguments = (q, k, v, subtree_end, d_out, lse, delta)

@@ -12,16 +12,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Float, Int
+
+from whiffletree.engine.kernels.attention_types import Keys, Queries, SubtreeEnd
 
 BLOCK = 512
-MOST_BLOCKS = 512  # whose pairs, at four bytes each, fill half of a chip's scalar memory
+MOST_BLOCKS = 512  # the pairs of so many, at four bytes each, fill half of a chip's scalar memory
 _LANES = 128
 _HIDDEN = -1e30  # finite, as a row may see no key of its first block
 
+type _ByHead = Float[Array, "heads padded_tokens dim"]
 Ref = Any  # Pallas exports no static type for references
 _Saved = tuple[Array, Array, Array, "Blocks", Array, Array]
 
@@ -29,15 +33,15 @@ _Saved = tuple[Array, Array, Array, "Blocks", Array, Array]
 class Blocks(NamedTuple):
     """A tree as the kernels read it. All layers share it."""
 
-    subtree_end: Array
-    """[blocks, 1, block], padded to whole blocks."""
-    by_query: Array
+    subtree_end: Int[Array, "blocks 1 block"]
+    """Padded to whole blocks."""
+    by_query: Int[Array, " pairs"]
     """The live pairs as `held << 16 | streamed`, ascending, and then -1s."""
-    by_key: Array
-    live_pairs: Array
+    by_key: Int[Array, " pairs"]
+    live_pairs: Int[Array, ""]
 
 
-def blocks_of(subtree_end: Array) -> Blocks:
+def blocks_of(subtree_end: SubtreeEnd) -> Blocks:
     tokens = len(subtree_end)
     block = min(tokens, BLOCK * math.ceil(tokens / (BLOCK * MOST_BLOCKS)))
     padding = jnp.arange(tokens, tokens + -tokens % block, dtype=jnp.int32) + 1
@@ -151,7 +155,7 @@ class _Specs(NamedTuple):
     per_query: pl.BlockSpec
 
 
-def _specs(q: Array, k: Array, blocks: Blocks, by_key: bool) -> _Specs:
+def _specs(q: _ByHead, k: _ByHead, blocks: Blocks, by_key: bool) -> _Specs:
     """By query, the grid is (head, pair); by key, (key head, pair, query head of its group)."""
     block, dim, group = blocks.subtree_end.shape[-1], q.shape[-1], len(q) // len(k)
 
@@ -203,21 +207,23 @@ def _launch(
     return found
 
 
-def _by_head(x: Array, blocks: Blocks) -> Array:
+def _by_head(x: Queries, blocks: Blocks) -> _ByHead:
     return jnp.pad(x.swapaxes(0, 1), ((0, 0), (0, blocks.subtree_end.size - len(x)), (0, 0)))
 
 
-def _by_token(x: Array, like: Array) -> Array:
+def _by_token(x: _ByHead, like: Queries) -> Queries:
     return x[:, : len(like)].swapaxes(0, 1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend(interpret: Any, q: Array, k: Array, v: Array, blocks: Blocks) -> Array:
-    """q: [tokens, heads, dim]; k, v: [tokens, kv_heads, dim]. `interpret` is `pallas_call`'s."""
+def attend(interpret: Any, q: Queries, k: Keys, v: Keys, blocks: Blocks) -> Queries:
+    """`interpret` is passed on to `pallas_call`."""
     return _forward(interpret, q, k, v, blocks)[0]
 
 
-def _forward(interpret: Any, q: Array, k: Array, v: Array, blocks: Blocks) -> tuple[Array, _Saved]:
+def _forward(
+    interpret: Any, q: Queries, k: Keys, v: Keys, blocks: Blocks
+) -> tuple[Queries, _Saved]:
     queries, keys, values = (_by_head(x, blocks) for x in (q, k, v))
     heads, tokens, dim = queries.shape
     specs = _specs(queries, keys, blocks, by_key=False)
@@ -235,7 +241,7 @@ def _forward(interpret: Any, q: Array, k: Array, v: Array, blocks: Blocks) -> tu
     return _by_token(out, q), (q, k, v, blocks, out, lse)
 
 
-def _backward(interpret: Any, saved: _Saved, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _backward(interpret: Any, saved: _Saved, d_out: Queries) -> tuple[Queries, Keys, Keys, None]:
     q, k, v, blocks, out, lse = saved
     queries, keys, values, d_out = (_by_head(x, blocks) for x in (q, k, v, d_out))
     delta = (out.astype(jnp.float32) * d_out).sum(-1)[:, None]

@@ -9,40 +9,43 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jaxtyping import Array, Float, Int
 
+from whiffletree.engine.kernels.attention_types import Keys, Queries, SubtreeEnd
+
+type _Blocks = Float[Array, "blocks kv_heads rows dim"]
+type _Ends = Int[Array, "blocks block"]
+type _Index = Int[Array, ""]
 _Totals = tuple[Array, Array, Array]
 _Saved = tuple[Array, Array, Array, Array, Array, Array]
 
 
-def _to_blocks(x: Array, block: int, kv_heads: int) -> Array:
-    """[tokens, heads, dim] to [blocks, kv_heads, rows, dim].
-
-    The query heads that share a key head are stacked as rows, so that one product serves them all.
-    """
+def _to_blocks(x: Queries, block: int, kv_heads: int) -> _Blocks:
+    """Query heads that share a key head are stacked as rows, so one product serves them all."""
     tokens, _, dim = x.shape
     x = x.reshape(tokens // block, block, kv_heads, -1, dim)
     return x.transpose(0, 2, 3, 1, 4).reshape(tokens // block, kv_heads, -1, dim)
 
 
-def _from_blocks(x: Array, like: Array) -> Array:
+def _from_blocks(x: _Blocks, like: Queries) -> Queries:
     blocks, kv_heads, _, dim = x.shape
     x = x.astype(like.dtype).reshape(blocks, kv_heads, -1, len(like) // blocks, dim)
     return x.transpose(0, 3, 1, 2, 4).reshape(like.shape)
 
 
-def _block(x: Array, index: Array) -> Array:
+def _block(x: Array, index: _Index) -> Array:
     block: Array = lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
     return block
 
 
-def _replace(x: Array, index: Array, value: Array) -> Array:
+def _replace(x: Array, index: _Index, value: Array) -> Array:
     x = lax.dynamic_update_index_in_dim(x, value, index, 0, allow_negative_indices=False)
     return x
 
 
-def _add(x: Array, index: Array, value: Array) -> Array:
+def _add(x: Array, index: _Index, value: Array) -> Array:
     return _replace(x, index, _block(x, index) + value)
 
 
@@ -51,8 +54,10 @@ def _product(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
 
-def _scores(q: Array, k: Array, ends: Array, i: Array, j: Array) -> Array:
-    """Query block i against key block j, as [kv_heads, rows, keys], with -inf where hidden."""
+def _scores(
+    q: _Blocks, k: _Blocks, ends: _Ends, i: _Index, j: _Index
+) -> Float[Array, "kv_heads rows keys"]:
+    """Query block i against key block j, with -inf where a key is hidden."""
     _, _, rows, dim = q.shape
     block = ends.shape[1]
     query = i * block + jnp.arange(rows)[:, None] % block
@@ -62,13 +67,13 @@ def _scores(q: Array, k: Array, ends: Array, i: Array, j: Array) -> Array:
 
 
 def _fold_live_pairs(
-    visit: Callable[[Array, Array, _Totals], _Totals], ends: Array, totals: _Totals
+    visit: Callable[[_Index, _Index, _Totals], _Totals], ends: _Ends, totals: _Totals
 ) -> _Totals:
     """Calls `visit(i, j, totals)` wherever query block i sees some key of block j."""
     blocks, block = ends.shape
     stops = (ends.max(1) + block - 1) // block
 
-    def visit_key_block(j: Array, totals: _Totals) -> _Totals:
+    def visit_key_block(j: _Index, totals: _Totals) -> _Totals:
         totals = lax.fori_loop(j, _block(stops, j), lambda i, totals: visit(i, j, totals), totals)
         return totals
 
@@ -76,11 +81,13 @@ def _fold_live_pairs(
     return totals
 
 
-def _forward(block: int, q: Array, k: Array, v: Array, subtree_end: Array) -> tuple[Array, Array]:
+def _forward(
+    block: int, q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd
+) -> tuple[Queries, Float[Array, "blocks kv_heads rows 1"]]:
     queries, keys, values = (_to_blocks(x, block, k.shape[1]) for x in (q, k, v))
     ends = subtree_end.reshape(-1, block)
 
-    def visit(i: Array, j: Array, totals: _Totals) -> _Totals:
+    def visit(i: _Index, j: _Index, totals: _Totals) -> _Totals:
         out, peak, mass = totals
         scores = _scores(queries, keys, ends, i, j)
         new_peak = jnp.maximum(_block(peak, i), scores.max(-1, keepdims=True))
@@ -98,17 +105,19 @@ def _forward(block: int, q: Array, k: Array, v: Array, subtree_end: Array) -> tu
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend(block: int, q: Array, k: Array, v: Array, subtree_end: Array) -> Array:
-    """q: [tokens, heads, dim]; k, v: [tokens, kv_heads, dim]; `block` divides tokens."""
+def attend(block: int, q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd) -> Queries:
+    """`block` must divide the number of tokens."""
     return _forward(block, q, k, v, subtree_end)[0]
 
 
-def _save(block: int, q: Array, k: Array, v: Array, subtree_end: Array) -> tuple[Array, _Saved]:
+def _save(
+    block: int, q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd
+) -> tuple[Queries, _Saved]:
     out, lse = checkpoint_name(_forward(block, q, k, v, subtree_end), "attention")
     return out, (q, k, v, subtree_end, out, lse)
 
 
-def _backward(block: int, saved: _Saved, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _backward(block: int, saved: _Saved, d_out: Queries) -> tuple[Queries, Keys, Keys, None]:
     q, k, v, subtree_end, out, lse = saved
     delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
     queries, keys, values, d_outs, deltas = (
@@ -116,7 +125,7 @@ def _backward(block: int, saved: _Saved, d_out: Array) -> tuple[Array, Array, Ar
     )
     ends = subtree_end.reshape(-1, block)
 
-    def visit(i: Array, j: Array, totals: _Totals) -> _Totals:
+    def visit(i: _Index, j: _Index, totals: _Totals) -> _Totals:
         dq, dk, dv = totals
         p = jnp.exp(_scores(queries, keys, ends, i, j) - _block(lse, i))
         dp = _product("hqd,hkd->hqk", _block(d_outs, i), _block(values, j))

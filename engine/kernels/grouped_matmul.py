@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jaxtyping import Array, Float, Int
 
 type GroupedPath = Literal["megablox", "mosaic", "tiles"]
 """`mosaic` is for Hopper in bfloat16, with widths that are multiples of 128."""
@@ -18,18 +18,18 @@ _MEGABLOX_ROWS, _MOSAIC_BLOCK = 512, 128
 
 
 class GroupLayout(NamedTuple):
-    """Where rows go. -1 stands for nowhere, and for nothing."""
+    """How rows are sorted by expert, into places that include padding."""
 
-    place: Array
-    """Of each given row."""
-    source: Array
-    """The given row at each place."""
-    sizes: Array
-    """The places of each expert, padding included."""
+    place: Int[Array, " rows"]
+    """Each row's place, or -1 if it is left out."""
+    source: Int[Array, " places"]
+    """Each place's row, or -1 for padding."""
+    sizes: Int[Array, " experts"]
+    """How many places each expert has."""
     tile: int
 
 
-def lay_out(expert: Array, experts: int, path: GroupedPath) -> GroupLayout:
+def lay_out(expert: Int[Array, " rows"], experts: int, path: GroupedPath) -> GroupLayout:
     """Rows whose expert is `experts` or more are left out."""
     rows = len(expert)
     if path != "tiles":
@@ -48,18 +48,25 @@ def lay_out(expert: Array, experts: int, path: GroupedPath) -> GroupLayout:
     return GroupLayout(place, source, sizes, tile)
 
 
-def sort_by(key: Array, keys: int) -> tuple[Array, Array, Array]:
+def sort_by(
+    key: Int[Array, " rows"], keys: int
+) -> tuple[Int[Array, " rows"], Int[Array, " rows"], Int[Array, " keys"]]:
     """The sorting order, its inverse, and how often each key below `keys` occurs."""
     order = jnp.argsort(key)
     return order, jnp.argsort(order), (key[:, None] == jnp.arange(keys)).sum(0)
 
 
-def _owner(sizes: Array, places: Array) -> Array:
+def _owner(sizes: Int[Array, " experts"], places: Int[Array, " n"]) -> Int[Array, " n"]:
     return (places[:, None] >= jnp.cumsum(sizes)[:-1]).sum(-1)
 
 
-def grouped_matmul(rows: Array, matrices: Array, layout: GroupLayout, path: GroupedPath) -> Array:
-    """[places, in] by [experts, out, in]. Places that hold nothing may come out as anything."""
+def grouped_matmul(
+    rows: Float[Array, "places in"],
+    matrices: Float[Array, "experts out in"],
+    layout: GroupLayout,
+    path: GroupedPath,
+) -> Float[Array, "places out"]:
+    """Multiplies each place by its expert's matrix. The result for padding is undefined."""
     if path == "megablox":
         # Imported here so that other devices never load Mosaic TPU.
         from jax.experimental.pallas.ops.tpu.megablox import gmm
@@ -71,8 +78,8 @@ def grouped_matmul(rows: Array, matrices: Array, layout: GroupLayout, path: Grou
         product: Array = gmm(rows, matrices, layout.sizes, rows.dtype, tiling, transpose_rhs=True)
         return product
     if path == "mosaic":
-        # Its gradient masks by multiplying, so the last expert takes the empty places: they are
-        # then zeros, and not whatever the memory held.
+        # The kernel's gradient masks by multiplying, which lets a NaN in unwritten memory through.
+        # Giving the padding to the last expert makes the kernel write zeros there.
         return _mosaic(rows, matrices, layout.sizes.at[-1].add(len(rows) - layout.sizes.sum()))
     tiles = rows.reshape(-1, layout.tile, rows.shape[-1])
     owner = _owner(layout.sizes, jnp.arange(len(tiles)) * layout.tile)
@@ -121,7 +128,11 @@ _mosaic.defvjp(_mosaic_forward, _mosaic_backward)
 
 
 @jax.custom_vjp
-def moved(rows: Array, source: Array, destinations: Array) -> Array:
+def moved(
+    rows: Float[Array, "rows size"],
+    source: Int[Array, " places"],
+    destinations: Int[Array, "rows copies"],
+) -> Float[Array, "places size"]:
     """`rows[source]`, with zeros for -1. `destinations[i]` lists where row i goes.
 
     Knowing both directions makes the gradient a gather too; a scatter is slow on a TPU.

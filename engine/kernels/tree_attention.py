@@ -15,17 +15,20 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
 from whiffletree.engine.kernels import attention_xla
+from whiffletree.engine.kernels.attention_types import Keys, Queries
 from whiffletree.engine.parallel.mesh import PACKS, on_cpu, packs_at_once
 
 TILE = 128  # pack lengths are multiples of this
 
 AttentionPath = Literal["hopper", "tpu", "xla"]
-_Kernel = Callable[[Array, Array, Array, Any], Array]
+_Kernel = Callable[[Queries, Keys, Keys, Any], Queries]
+type _PackQueries = Float[Array, "packs tokens heads dim"]
+type _PackKeys = Float[Array, "packs tokens kv_heads dim"]
 
 _BY_PACK = PartitionSpec(PACKS)
 _BY_PACK_TOKEN_AND_HEAD = PartitionSpec(PACKS, "sequence", "tensor")
@@ -45,23 +48,27 @@ def attention_path(mesh: Mesh, head_dim: int, dtype: DTypeLike) -> AttentionPath
 
 
 def tree_attention(
-    q: Array, k: Array, v: Array, subtree_end: Array, *, mesh: Mesh, path: AttentionPath
-) -> Array:
+    q: _PackQueries,
+    k: _PackKeys,
+    v: _PackKeys,
+    subtree_end: Int[Array, "packs tokens"],
+    *,
+    mesh: Mesh,
+    path: AttentionPath,
+) -> _PackQueries:
     return attention_over(subtree_end, mesh, path)(q, k, v)
 
 
 def attention_over(
-    subtree_end: Array, mesh: Mesh, path: AttentionPath
-) -> Callable[[Array, Array, Array], Array]:
+    subtree_end: Int[Array, "packs tokens"], mesh: Mesh, path: AttentionPath
+) -> Callable[[_PackQueries, _PackKeys, _PackKeys], _PackQueries]:
     """Prepares these trees once, for any number of layers.
 
     In the function returned, each token attends to itself and its ancestors, with scale
-    `dim ** -0.5`. It takes q as [packs, tokens, heads, dim], and k and v with kv_heads for heads.
+    `dim ** -0.5`. For a padding token j, `subtree_end` is j + 1.
+
     The output and log-sum-exp are named "attention": a checkpoint policy that saves that name
     keeps the forward pass from running again in the backward pass.
-
-    Args:
-        subtree_end: [packs, tokens], int32. A padding token j has j + 1.
     """
     (packs, tokens), shares = subtree_end.shape, mesh.shape["sequence"]
     if packs != packs_at_once(mesh):
@@ -71,7 +78,7 @@ def attention_over(
     prepare, kernel = _kernel(path, mesh, tokens)
     trees = _on_own_pack(prepare, mesh, _BY_PACK, _BY_PACK)(subtree_end)
 
-    def traded(q: Array, k: Array, v: Array, tree: Any) -> Array:
+    def traded(q: Queries, k: Keys, v: Keys, tree: Any) -> Queries:
         if shares == 1:
             return kernel(q, k, v, tree)
         # A key head goes to each device that gets one of its queries.
@@ -81,7 +88,7 @@ def attention_over(
         out: Array = jax.lax.all_to_all(kernel(q, k, v, tree), "sequence", 0, 1, tiled=True)
         return out
 
-    def attend(q: Array, k: Array, v: Array) -> Array:
+    def attend(q: _PackQueries, k: _PackKeys, v: _PackKeys) -> _PackQueries:
         heads, kv_heads, tensor = q.shape[2], k.shape[2], mesh.shape["tensor"]
         if heads % kv_heads:
             raise ValueError(f"{heads} query heads cannot share {kv_heads} key heads evenly")
@@ -107,7 +114,7 @@ def _on_own_pack(
 
 
 def _kernel(path: AttentionPath, mesh: Mesh, tokens: int) -> tuple[Callable[[Array], Any], _Kernel]:
-    """What a kernel needs made of `subtree_end`, and the kernel. Pallas loads only where used."""
+    """A function that prepares `subtree_end`, and the kernel. Pallas is imported only if needed."""
     if path == "tpu":
         from whiffletree.engine.kernels import attention_tpu
 

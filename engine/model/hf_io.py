@@ -20,6 +20,7 @@ import safetensors.numpy
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from jaxtyping import Float
 from numpy.typing import NDArray
 
 from whiffletree.engine.model.architecture import Architecture
@@ -98,6 +99,7 @@ def load_decoder(folder: Path, mesh: Mesh, dtype: DTypeLike = np.float32) -> Dec
 def reading(
     folder: Path, architecture: Architecture, mesh: Mesh, dtype: DTypeLike
 ) -> Iterator[Callable[[Weight], jax.Array]]:
+    """Opens a model's files, and gives a function that loads one weight onto the mesh."""
     with _tensors(folder, table := base_table(architecture)) as tensors:
         if unused := set(tensors).difference(*map(_names, table.values())):
             log.warning(
@@ -146,7 +148,10 @@ def write_weights(
 def fetch_layers(
     array: jax.Array, weight: Weight, dtype: DTypeLike, factors: Any = None
 ) -> Iterator[NDArray[Any]]:
-    """Each of a weight's stored tensors, gathered a layer at a time."""
+    """Each of a weight's stored tensors, gathered a layer at a time.
+
+    `factors` are the B, A and scale of an adapter to merge in.
+    """
     for layer in range(len(weight.blocks)) if weight.stacked else [None]:
         part = array if layer is None else _layer(array, layer, factors)
         if not part.is_fully_addressable:
@@ -156,7 +161,9 @@ def fetch_layers(
 
 
 @jax.jit
-def _layer(array: jax.Array, layer: int, factors: Any) -> jax.Array:
+def _layer(
+    array: Float[jax.Array, "blocks ..."], layer: int, factors: Any
+) -> Float[jax.Array, "..."]:
     if factors is None:
         return array[layer]
     b, a, scale = factors

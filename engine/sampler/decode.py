@@ -14,7 +14,10 @@ from whiffletree.engine.model.decoder import Caches, Decoder, Routes
 from whiffletree.engine.model.layers.base import CacheArray, Matmul, Step, times_transposed
 from whiffletree.engine.parallel.mesh import on_cpu, sharding
 
-_GROUP, _WORTH_A_LOOP = 32, 2**16
+_GROUP = 32
+"""How many rows a CPU multiplies at once."""
+_WORTH_A_LOOP = 2**16
+"""A matrix with fewer elements is multiplied with all rows, padding included."""
 
 
 class KVCache(NamedTuple):
@@ -70,7 +73,7 @@ def _cpu_matmul(used: Bool[Array, "*batch"]) -> Matmul:
     """
     groups = jnp.where(used.ravel(), jnp.arange(used.size) // _GROUP + 1, 0).max()
 
-    def multiply(x: Array, matrix: Array) -> Array:
+    def multiply(x: Float[Array, "*batch in"], matrix: Float[Array, "out in"]) -> Array:
         if matrix.size < _WORTH_A_LOOP:
             return times_transposed(x, matrix)
         columns = x.reshape(-1, _GROUP, x.shape[-1]).mT

@@ -4,7 +4,7 @@ import array
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from jaxtyping import Int
 
 ROOT = -1
 _FREE = -2
@@ -38,7 +38,7 @@ class PrefixCache:
             slot += run
         return path
 
-    def _run_after(self, slot: int, tokens: NDArray[np.int32]) -> int:
+    def _run_after(self, slot: int, tokens: Int[np.ndarray, " tokens"]) -> int:
         """How many of `tokens` follow `slot` in consecutive slots, as most cached tokens do."""
         if self._parent[slot + 1] != slot:
             return 0

@@ -1,12 +1,9 @@
-"""How much work packs hold, and a profile of chosen steps."""
+"""How much work packs hold, and how many FLOPs their gradient takes."""
 
-import contextlib
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -16,8 +13,6 @@ from whiffletree.engine.model.params import base_table, weight_table
 from whiffletree.engine.parallel import placement
 from whiffletree.engine.trainer.packing import TreeBatch
 from whiffletree.engine.trainer.step import fetched
-from whiffletree.proxy.errors import InputError
-from whiffletree.rollout.filesystem import Place, whole_folder
 
 
 class Work(NamedTuple):
@@ -58,18 +53,3 @@ def gradient_flops(a: Architecture, work: Work) -> int:
     others = sum(count * layer.flops(work.tokens, work.pairs) for layer, count in a.layers.items())
     head = (4 if a.adapter else 6) * a.vocab_size * a.hidden_size
     return products * work.tokens + 3 * others + head * work.targets
-
-
-def profiled_steps(spec: str) -> set[int]:
-    numbers = list(filter(None, map(str.strip, spec.split(","))))
-    if not all(re.fullmatch(r"[1-9][0-9]{0,8}", each) for each in numbers):
-        raise InputError(f"--profile_steps={spec}: write steps, counted from 1, as 3,10")
-    return set(map(int, numbers))
-
-
-@contextlib.contextmanager
-def profiling(folder: Place) -> Iterator[None]:
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0  # a record of every Python call would distort the step
-    with whole_folder(folder) as local, jax.profiler.trace(local, profiler_options=options):
-        yield
