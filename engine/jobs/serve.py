@@ -48,9 +48,9 @@ async def serve(
             sampler = await stack.enter_async_context(opening)
         else:
             sampler = policy.sampler(policy.load(policy.dtype), version=0)
-        stored = len(folder.shard_names())  # a restart must not repeat
+        stored = len(folder.shard_names())  # so that a restart samples with new seeds
         markers = [marker for name in SHIPPED for marker in read_preset(name).roles]
-        # Not the loop's own threads, which calls need.
+        # Shards get threads of their own, since the clients' calls need the loop's default ones.
         writers = stack.enter_context(ThreadPoolExecutor(_WRITERS, "shard-writer"))
 
         def new_recorder(number: int) -> Recorder:

@@ -72,9 +72,9 @@ def run_study(settings: StudyConfig, progress: Progress) -> Study:
                     folder.check_held()
                     study = replace(study, finished_parts=[*study.finished_parts, part.name])
                     write_study(folder.path, study)
-                # From here on its export is all that is needed, at a quarter of the size.
+                # Later parts need only this one's export, which is a quarter of its size.
                 remove_folder((run := RunFolder(part.settings.run_dir)).reference)
-                if not settings.eval_every:  # or the best model may be among them
+                if not settings.eval_every:  # with it, a checkpoint may hold the best model
                     remove_folder(run.checkpoints)
             if count > len(study.finished_seeds):
                 outcomes = _outcomes(plans[:count])
@@ -86,7 +86,7 @@ def run_study(settings: StudyConfig, progress: Progress) -> Study:
 
 
 def _ready_tasks(parts: Sequence[Part], run_dir: str) -> TaskSet:
-    """A missing CLI or sandbox is found now, and not after hours of training."""
+    """Checks every part first, so that a missing CLI or sandbox does not waste hours."""
     distinct = {(p.settings.harnesses, p.settings.eval_harnesses): p.settings for p in parts}
     for specs, settings in distinct.items():
         harnesses = harnesses_of("harnesses", ",".join(specs), settings)
@@ -128,7 +128,7 @@ def _taken_up(folder: RunFolder, fresh: Study) -> Study:
 
 
 def _run(part: Part, progress: Progress) -> None:
-    from whiffletree.engine.jobs.train import train  # only now, so that a refusal is quick
+    from whiffletree.engine.jobs.train import train  # here, so that a refusal is quick
 
     (train if part.trains else _evaluate)(part.settings, progress)
     gc.collect()  # the next part needs the device's memory

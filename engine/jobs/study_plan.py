@@ -21,22 +21,39 @@ from whiffletree.rollout.store.run_folder import RunFolder
 
 
 class StudyConfig(TrainConfig, frozen=True, kw_only=True):
-    eval_harnesses: Annotated[str, Meta(description="Harnesses to evaluate in.")] = "held_out"
-    seeds: Annotated[int, Meta(ge=1, description="Training seeds, counted from --seed.")] = 3
+    eval_harnesses: Annotated[
+        str, Meta(description="The two arms are compared in these harnesses, which neither saw.")
+    ] = "held_out"
+    seeds: Annotated[
+        int, Meta(ge=1, description="The study is run with this many seeds, counted from --seed.")
+    ] = 3
     base_harness: Annotated[
-        str, Meta(description="The single arm's. Unset, that in which every level is 0.")
+        str,
+        Meta(description="The single arm trains in this harness. Unset, every level of it is 0."),
     ] = ""
     warm_start_harnesses: Annotated[
-        str, Meta(description="Demonstrated in. Unset, the base harness alone.")
+        str,
+        Meta(description="The warm start runs in these harnesses. Unset, it uses --base_harness."),
     ] = ""
     base_episodes: Annotated[
-        int, Meta(ge=0, description="Evaluated in it; 0 for a third of --eval_episodes.")
+        int,
+        Meta(
+            ge=0,
+            description="Each model is evaluated on this many episodes in --base_harness; "
+            "0 means a third of --eval_episodes.",
+        ),
     ] = 0
     outside_harnesses: Annotated[
-        str, Meta(description="Also evaluated in, each on its own; comma-separated, or empty.")
+        str,
+        Meta(description="Models are also evaluated in each of these comma-separated harnesses."),
     ] = "claude-code,mini-swe-agent"
     outside_episodes: Annotated[
-        int, Meta(ge=0, description="In each; 0 for as many as in each of --eval_harnesses.")
+        int,
+        Meta(
+            ge=0,
+            description="Each of --outside_harnesses gets this many episodes; 0 means as many as "
+            "each of --eval_harnesses gets.",
+        ),
     ] = 0
 
 
@@ -52,7 +69,7 @@ class SeedPlan(NamedTuple):
     parts: list[Part]
     """In the order in which they run."""
     shards: dict[str, dict[str, Place]]
-    """Of the evaluations: by where they are made, and then by model."""
+    """Where each evaluation is stored, by its harnesses and then by its model."""
 
 
 def plan_seed(study: StudyConfig, seed: int) -> SeedPlan:
@@ -106,7 +123,7 @@ def plan_seed(study: StudyConfig, seed: int) -> SeedPlan:
     note("base", "warm_start", "warm_start", "final")
     note("held_out", "warm_start", "single", "base")
     evaluate_outside("warm_start")
-    # The single arm keeps K, so that it meets the same tasks at the same steps.
+    # The single arm keeps --harnesses_per_task, so that both meet the same tasks at each step.
     for arm, harnesses in ("single", base), ("multi", study.harnesses):
         add(arm, replace(starting_from("warm_start", given), harnesses=harnesses), trains=True)
         note("held_out", arm, arm, "final", study.steps)

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Float
@@ -28,7 +27,7 @@ from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hub import read_architecture
 from whiffletree.engine.model.layers.base import Weight
 from whiffletree.engine.model.params import base_table, check_divides, weight_table
-from whiffletree.engine.parallel import multihost
+from whiffletree.engine.parallel import multihost, placement
 from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, STORAGE, sharding
 from whiffletree.proxy.errors import InputError
 
@@ -154,9 +153,7 @@ def fetch_layers(
     """
     for layer in range(len(weight.blocks)) if weight.stacked else [None]:
         part = array if layer is None else _layer(array, layer, factors)
-        if not part.is_fully_addressable:
-            part = multihost_utils.process_allgather(part, tiled=True)
-        values = np.ascontiguousarray(part, jnp.dtype(dtype))
+        values = np.ascontiguousarray(placement.fetched(part), jnp.dtype(dtype))
         yield from values.reshape(-1, *weight.shape[weight.stacked :])
 
 
@@ -192,7 +189,7 @@ def write_files(
             files[-1].append(name)
             filled, total = filled + size, total + size
     tensors = itertools.chain.from_iterable(map(tensors_of, table))
-    if jax.process_index():
+    if not multihost.leads():
         collections.deque(tensors, maxlen=0)
     else:
         places: dict[str, str] = {}

@@ -16,6 +16,7 @@ from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import fetch_layers, write_files
 from whiffletree.engine.model.layers.base import Weight
 from whiffletree.engine.model.params import lora_targets, weight_table
+from whiffletree.engine.parallel import multihost
 from whiffletree.engine.parallel.mesh import sharding
 from whiffletree.proxy.errors import InputError
 
@@ -56,7 +57,7 @@ def save_adapter(
     adapter, table = model.architecture.adapter, weight_table(model.architecture)
     if adapter is None:
         raise ValueError("the model has no adapter")
-    if not jax.process_index():
+    if multihost.leads():
         write_config(adapter, base_name, folder)
     write_files(
         table,

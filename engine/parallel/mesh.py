@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
-from numpy.typing import NDArray
+from jaxtyping import Shaped
 
 from whiffletree.proxy.errors import InputError
 
@@ -49,14 +49,17 @@ def make_mesh(spec: str = "", devices: Sequence[Any] = ()) -> Mesh:
     return Mesh(_arranged(devices, shape), AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def _arranged(devices: Sequence[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    """Later axes talk more. So the last stay inside a host, and the first cross slices or nodes."""
+def _arranged(
+    devices: Sequence[Any], shape: tuple[int, ...]
+) -> Shaped[np.ndarray, "data fsdp expert sequence tensor"]:
+    """Later axes carry more traffic, so they stay inside a host. Earlier ones cross hosts."""
     slice_of = {device: getattr(device, "slice_index", 0) for device in devices}
     hosts: dict[int, list[Any]] = {}
     for device in sorted(devices, key=lambda device: (slice_of[device], device.id)):
         hosts.setdefault(device.process_index, []).append(device)
     by_host = [device for host in hosts.values() for device in host][: math.prod(shape)]
-    # JAX lays axes along a TPU's rings, but heeds no host's bounds, and needs whole slices.
+    # JAX lays axes along a TPU's rings, but it needs whole slices, and may split an axis between
+    # hosts. That would slow the sequence and tensor axes.
     may_cross = len(hosts) == 1 or shape[-2:] == (1, 1)
     if devices[0].platform != "tpu" or not may_cross or len(by_host) < len(devices):
         return np.array(by_host).reshape(shape)
@@ -73,7 +76,7 @@ def _arranged(devices: Sequence[Any], shape: tuple[int, ...]) -> NDArray[Any]:
 
 
 def host_mesh(mesh: Mesh, devices: Sequence[Any]) -> Mesh:
-    """As much of the mesh's split by tensor and by expert as one host's devices allow."""
+    """A mesh of one host's devices, with as much of the tensor and expert axes as fits them."""
     tensor = math.gcd(mesh.shape["tensor"], len(devices))
     expert = math.gcd(mesh.shape["expert"], len(devices) // tensor)
     return make_mesh(f"expert={expert},tensor={tensor}", devices)

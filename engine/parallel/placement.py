@@ -4,9 +4,11 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from whiffletree.engine.parallel.mesh import PACKS, host_mesh, make_mesh, packs_at_once, sharding
 from whiffletree.engine.parallel.multihost import leads
@@ -38,7 +40,7 @@ def placed[T](packs: T, mesh: Mesh) -> T:
     """Turns arrays that have an entry for each of `own_packs` into arrays over the whole mesh."""
     where, own = sharding(mesh, PACKS), own_packs(mesh)
 
-    def place(array: Any) -> Any:
+    def place(array: Shaped[np.ndarray, "own_packs ..."]) -> Any:
         if own is None:
             return jax.device_put(array, where)
         shape = packs_at_once(mesh), *array.shape[1:]
@@ -48,6 +50,12 @@ def placed[T](packs: T, mesh: Mesh) -> T:
 
     on_devices: T = jax.tree.map(place, packs)
     return on_devices
+
+
+def fetched(array: Shaped[Array, "*shape"]) -> Shaped[np.ndarray, "*shape"]:
+    """The whole array in host memory. If it spans several hosts, every process must call it."""
+    whole = array.is_fully_addressable
+    return np.asarray(array if whole else multihost_utils.process_allgather(array, tiled=True))
 
 
 @functools.cache

@@ -22,7 +22,7 @@ class _Card(NamedTuple):
     generation: int
     cores: int
     shared_kib: int
-    """For each core."""
+    """The shared memory of each core."""
     gigabytes_per_second: int
     gib: float
 
@@ -41,14 +41,14 @@ def devices_of(topology: str) -> Sequence[Any]:
         if int(size) > _CARDS_IN_A_NODE and int(size) % _CARDS_IN_A_NODE:
             raise InputError(f"--topology={topology}: give up to 8 cards, or whole nodes of 8")
         return _gpus(_CARDS[kind], int(size))
-    # libtpu crashes on a 0.
+    # The pattern keeps out a size of 0, on which libtpu crashes.
     if kind not in _CARDS and re.fullmatch(r"\w+:[1-9]\d?(x[1-9]\d?){1,2}", topology):
         return _tpus(topology)
     raise InputError(f"--topology={topology}: {HINT}")
 
 
 def share_taken(device: Any) -> float:
-    """Of the device's memory, by JAX."""
+    """The share of the device's memory that JAX takes."""
     if device.platform != "gpu":
         return 1
     for name in "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION":
@@ -88,7 +88,7 @@ def _tpus(topology: str) -> Sequence[Any]:
     if not importlib.util.find_spec("libtpu"):
         raise InfrastructureError("plan needs the TPU compiler: pip install 'jax[tpu]'")
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # else libtpu asks the cloud which machine this is
-    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")  # and complains of not knowing
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")  # else it warns
     os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-1")
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # its lock guards chips; we use none
     # Elsewhere JAX assumes an unreleased libtpu, and writes kernels in a form too new for ours.

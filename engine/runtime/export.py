@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
+from jaxtyping import Array, Float
 
 from whiffletree.engine.config import ExportForm, StoredType, TrainConfig
 from whiffletree.engine.model import lora
@@ -138,7 +138,7 @@ def _amend(path: Path, **fields: object) -> None:
 
 @multihost.on_leader
 def _set_aside_last_copy(run: RunFolder) -> None:
-    """Call it before writing `export/`, which may hold all that is left of a finished model."""
+    """Before `export/` is written over, copies its finished model if no checkpoint holds that."""
     if (step := step_only_in_export(run)) is not None:
         aside = run.path / f"export-step-{step}"
         with local_copy(run.export) as last, files_into(aside) as folder:
@@ -148,7 +148,7 @@ def _set_aside_last_copy(run: RunFolder) -> None:
 
 @multihost.on_leader
 def _base_of(run: RunFolder) -> str:
-    """Where the base of a LoRA run is, though the run or the folder around it has been moved."""
+    """Finds the base model of a LoRA run, even if the run or the folder around it has moved."""
     if names_in(run.path / "base"):
         return str(run.path / "base")
     with local_copy(run.model) as described:
@@ -191,7 +191,7 @@ def export_run(
                 raise InputError(f"{base_name}: the base model is gone; name it with --base_model")
             load = stack.enter_context(reading(locate(base_name), architecture, mesh, "float32"))
 
-        def weight(name: str) -> jax.Array:
+        def weight(name: str) -> Float[Array, "*shape"]:
             if name in trained.weights:
                 return checkpoints.weight(number, name, trained.weight(name))
             checkpoints.check_base(number, name, base := load(frozen[name]))

@@ -65,7 +65,7 @@ class Checkpoints:
         self._staging: Path | None = None
         if not isinstance(folder, Path) and folder.protocol != "gs":
             self._staging = staging(folder)
-        if self._staging and jax.process_count() > 1:
+        if self._staging and multihost.has_peers():
             raise InputError(f"{folder}: several hosts need gs:// or a shared disk")
         self._finisher = ThreadPoolExecutor(1, "checkpoint")
         self._saving: Future[None] | None = None
@@ -117,7 +117,7 @@ class Checkpoints:
         self._opened.clear()
         self._copies.close()
         with self._reporting_save(step):
-            if not jax.process_index():
+            if multihost.leads():
                 self._remove_leftovers()
                 remove_folder(self._folder / str(step))
             multihost.wait_for_all()
@@ -144,7 +144,7 @@ class Checkpoints:
             writing.result()
             if self._staging and not isinstance(self._folder, Path):
                 upload(self._staging / str(step), self._folder / str(step))
-        if not jax.process_index():
+        if multihost.leads():
             self._remove_leftovers()
             begun, whole = self._steps()
             kept = [each for each in whole if each <= step][-(self._keep or 0) :]
@@ -159,7 +159,7 @@ class Checkpoints:
             yield
         except Exception as error:  # TensorStore raises ValueError, and Orbax wraps some errors.
             with contextlib.suppress(OSError):
-                if not jax.process_index():
+                if multihost.leads():
                     self._remove_leftovers()  # A full disk gets its room back.
             place, cause = self._folder / str(step), _cause(error)
             raise StorageError(f"{place}: not saved; earlier checkpoints stay: {cause}") from error

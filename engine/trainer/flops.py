@@ -12,7 +12,6 @@ from whiffletree.engine.model.layers.base import Weight
 from whiffletree.engine.model.params import base_table, weight_table
 from whiffletree.engine.parallel import placement
 from whiffletree.engine.trainer.packing import TreeBatch
-from whiffletree.engine.trainer.step import fetched
 
 
 class Work(NamedTuple):
@@ -31,7 +30,9 @@ def work_of(batches: Sequence[TreeBatch], mesh: Mesh) -> Work:
     )
     # Devices hold 32 bits, and a long path has more pairs than that.
     halves: list[Any] = [half.T.astype(np.int32) for half in np.divmod(own, 2**24)]
-    high, low = (fetched(half).sum(0, np.int64) for half in placement.placed(halves, mesh))
+    high, low = (
+        placement.fetched(half).sum(0, np.int64) for half in placement.placed(halves, mesh)
+    )
     return Work(*(high * 2**24 + low).tolist())
 
 

@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int
 
 from whiffletree.engine.config import ObjectiveConfig, OptimiserConfig
 from whiffletree.engine.model.decoder import Decoder, completed, trainable
@@ -125,18 +124,14 @@ def outputs(
     return [forward(model, policy, placement.placed(each, config.mesh), config) for each in batches]
 
 
-def fetched(array: Shaped[Array, "*shape"]) -> Shaped[np.ndarray, "*shape"]:
-    return np.asarray(multihost_utils.process_allgather(array, tiled=True))
-
-
 def by_row(
     batch: TreeBatch, per_target: PerTarget
 ) -> tuple[Int[np.ndarray, " used"], Float[np.ndarray, " used"]]:
     """The tree's indices of the rows in all hosts' packs, and the output for each of those rows."""
     where: Any = per_target.sharding
     fields = placement.placed([batch.row, batch.row_target, batch.row_used], where.mesh)
-    row, target, used = map(fetched, fields)
-    return row[used], np.take_along_axis(fetched(per_target), target, 1)[used]
+    row, target, used = map(placement.fetched, fields)
+    return row[used], np.take_along_axis(placement.fetched(per_target), target, 1)[used]
 
 
 def gradient(

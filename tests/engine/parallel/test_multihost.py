@@ -188,6 +188,20 @@ def test_two_processes_match_one_and_resume_as_one(smoke_run, tmp_path):
     assert_alike(two, one, smoke_run[0])
 
 
+@pytest.mark.slow
+def test_two_processes_make_a_model_warm_start_its_adapter_and_export_it(tmp_path):
+    two, one = tmp_path / "two", tmp_path / "one"
+    flags = "--lora_rank=2", "--export_as=adapter", "--algorithm=sft", "--eval_episodes=0"
+    flags += "--warm_start_steps=2", "--steps=2", "--profile_steps=2", "--keep_shards=1"
+    (status, said), follower = train_on_two(two, *flags, "--mesh=fsdp=2,tensor=2")
+    assert (status, follower) == (0, (0, [])), said
+    smoke(one, *flags)
+    losses = ([line["loss"] for line in untimed(each)] for each in (two, one))
+    np.testing.assert_allclose(*losses, rtol=1e-4)
+    for folder in "", "export", "shards", "checkpoints", "profiles":
+        assert sorted(os.listdir(two / folder)) == sorted(os.listdir(one / folder))
+
+
 def plain_model(folder):
     model, logits = load_decoder(folder, make_mesh("data=1")), jax.jit(plain_logits)
 
