@@ -12,18 +12,25 @@ from pathlib import Path
 
 import flag_reference
 import pytest
-from support import Speaker, tool_call
+from support import Silent, Speaker, tool_call
 
+from whiffletree.engine.config import TrainConfig
+from whiffletree.engine.jobs.train import train
+from whiffletree.engine.model import families
+from whiffletree.engine.model.tiny import make_tiny_model
+from whiffletree.engine.trainer.losses import LOSSES
 from whiffletree.harness_space.selection import load_space, select_harnesses
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.recorder import SamplingConfig
 from whiffletree.rollout.execution.runner import Job, RolloutConfig, Runner
+from whiffletree.rollout.store.run_folder import RunFolder
 from whiffletree.rollout.tasks import load_tasks
 from whiffletree.tools import cli, flags
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 EXAMPLES = DOCS / "examples"
+ARCHITECTURE = DOCS / "architecture.md"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 SOURCES = "configs", "docs", "engine", "harness_space", "proxy", "rollout", "tests", "tools", ".ci"
 OTHER_PROGRAMS_FLAGS = """
@@ -116,9 +123,33 @@ def test_the_public_names_keep_their_paths_and_signatures():
 
 def test_the_manual_imports_only_public_names():
     public = {(module, name.partition(".")[0]) for module, name, _ in public_names()}
-    for path in [*DOCS.glob("*.md"), *EXAMPLES.glob("*.py")]:
+    for path in {*PAGES, *EXAMPLES.glob("*.py")} - {ARCHITECTURE}:
         for module, names in re.findall(r"from (whiffletree\S+) import (.+)", path.read_text()):
             assert {(module, name) for name in names.split(", ")} <= public, path.name
+
+
+@pytest.fixture
+def recipes(monkeypatch, tmp_path):
+    """Adds the architecture page's layer and loss to their tables, as the page says."""
+    text, names = ARCHITECTURE.read_text(), vars(families).copy()
+    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(code, names)
+    for row, table in [(r'"shift": Family.*,', families.FAMILIES), (r'"cispo": \w+', LOSSES)]:
+        [entry] = eval(f"{{{re.search(row, text)[0]}}}", names).items()
+        monkeypatch.setitem(table, *entry)
+    make_tiny_model(tmp_path, model_type="shift")
+    return [f"--model={tmp_path}", "--loss=cispo"]
+
+
+@pytest.mark.slow
+def test_the_architecture_pages_layer_and_loss_train(recipes, tmp_path_factory):
+    run = RunFolder(tmp_path_factory.mktemp("run"))
+    brief = "--eval_episodes=0 --warm_start_steps=20 --steps=1 --groups_per_step=2 --group_size=4"
+    given = ["--config=smoke", *recipes, *brief.split(), "--length_penalty=0.01"]
+    train(flags.parse(TrainConfig, [*given, f"--run_dir={run.path}"]), Silent())
+    [metrics] = run.metrics.read()
+    assert metrics["logprob_gap"] < 1e-5 < metrics["gradient_norm"]
+    assert metrics["importance_weight"] == pytest.approx(1, abs=1e-4)
 
 
 def without_code_blocks(page):
