@@ -13,7 +13,6 @@ from whiffletree.harness_space.harness import Harness
 from whiffletree.proxy.api_client import ApiClient, EndpointConfig
 from whiffletree.proxy.relay import EstimatingRenderer
 from whiffletree.proxy.sampler import Sampler
-from whiffletree.rollout.cluster import open_cluster
 from whiffletree.rollout.episode import Episode
 from whiffletree.rollout.eval.batch_metrics import report_failures
 from whiffletree.rollout.execution.event_loop import EventLoopThread, open_event_loop
@@ -88,6 +87,8 @@ def open_session(
 ) -> Iterator[Session]:
     """Its episodes run on the Ray cluster if one is named, and else on this machine."""
     if ray_address:
+        from whiffletree.rollout.cluster import open_cluster  # which an endpoint need not load
+
         with background.holding(open_cluster(ray_address, runner, sampler, harnesses)) as remotely:
             yield Session(folder, background, runner, remotely, progress)
     else:
