@@ -147,7 +147,7 @@ def every_expert(x, choice, gates, experts):
     return (outputs * share[..., None]).sum(-2)
 
 
-def plain_logits(model, tokens, routes=None):
+def plain_hidden(model, tokens, routes=None):
     """Of ordinary sequences, with none of the engine's layers. `routes` fixes the experts."""
     taken, routes = collections.Counter(), iter(routes or ())
 
@@ -195,7 +195,11 @@ def plain_logits(model, tokens, routes=None):
     for mixer, feed_forward in a.blocks:
         x += apply(mixer, norm(x, weight("attention_norm")))
         x += apply(feed_forward, norm(x, weight("mlp_norm")))
-    return norm(x, model.weights["final_norm"]) @ model.head.T
+    return norm(x, model.weights["final_norm"])
+
+
+def plain_logits(model, tokens, routes=None):
+    return plain_hidden(model, tokens, routes) @ model.head.T
 
 
 def plain_logprobs(model, calls, temperature=1.0, routes=None):

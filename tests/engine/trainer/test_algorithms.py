@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import optax
 import pytest
-from support import SMALL, episode, random_episodes, shard_of
+from support import SMALL, episode, plain_hidden, random_episodes, shard_of
 
 from whiffletree.engine.config import ObjectiveConfig, TrainConfig
 from whiffletree.engine.model.hf_io import abstract_decoder, random_decoder
@@ -54,23 +54,16 @@ def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
-def hidden_states(model, tokens):
-    def attend(q, k, v, layer, state):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True), state
-
-    return model(tokens, np.broadcast_to(np.arange(LENGTH), tokens.shape), attend, None)[0]
-
-
 @jax.jit
 def plain_logprobs(model, tokens):
-    logprobs = jax.nn.log_softmax(hidden_states(model, tokens) @ model.head.T / 0.7)
+    logprobs = jax.nn.log_softmax(plain_hidden(model, tokens) @ model.head.T / 0.7)
     return jnp.take_along_axis(logprobs, jnp.roll(tokens, -1, 1)[..., None], -1)[..., 0]
 
 
 @jax.jit
 def plain_values(critic, policy, tokens):
     body = policy if critic.body is None else critic.body
-    return hidden_states(body, tokens) @ critic.head + critic.bias
+    return plain_hidden(body, tokens) @ critic.head + critic.bias
 
 
 @jax.jit
