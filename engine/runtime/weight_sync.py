@@ -201,7 +201,7 @@ def check_same_network(
         raise InputError(
             f"step {step}: logprob_gap is {gap:.3g}, past {limit:.3g}, so the sampler and the "
             "trainer are different networks, and the step is not kept; look at the sampler's "
-            "kernels and quantisation, or raise --probe_tolerance"
+            "kernels and quantisation, or a new layer's two passes, or raise --probe_tolerance"
         )
 
 

@@ -212,6 +212,11 @@ class Step(NamedTuple):
     def slots(self) -> Int[Array, "rows tokens"]:
         return self.window[:, -self.position.shape[1] :]
 
+    @property
+    def parents(self) -> Int[Array, "rows tokens"]:
+        """The slot of each token's parent, for a layer whose `lookback` is at least 1."""
+        return self.window[:, -self.position.shape[1] - 1 : -1]
+
     def ancestors(
         self, stored: Float[Array, "layers slots size"], index: Int[Array, ""], count: int
     ) -> list[Float[Array, "rows tokens size"]]:

@@ -54,7 +54,7 @@ class Recurrence(Layer):
         return lambda x, w: self._output(decay.astype(x.dtype) @ w.linear("state_in", x), w)
 
     def decode_step(self, step):
-        parents = step.window[:, -step.slots.shape[1] - 1 : -1]
+        parents = step.parents
 
         def run(x, w, cache):
             def advance(states, token):
