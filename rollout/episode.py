@@ -56,12 +56,17 @@ def are_tied(rewards: Collection[float]) -> bool:
 
 
 def with_broken_ranked_last(episodes: Sequence[Episode]) -> list[Episode]:
-    """Gives each episode whose verifier broke the lowest reward of its task and harness."""
+    """Gives each episode whose verifier broke the lowest reward of its task and harness. If all of
+    those broke, it gives the lowest of all, since 0 would be a good score among negative ones."""
     least: dict[tuple[str, str], float] = {}
     for each in episodes:
         if each.reward is not None:
             group = each.task, each.harness
             least[group] = min(each.reward, least.get(group, each.reward))
+    graded = {
+        (e.task, e.harness) for e in episodes if e.reward is not None and not e.verifier_error
+    }
+    least |= dict.fromkeys(least.keys() - graded, min(least.values(), default=0.0))
     return [
         msgspec.structs.replace(each, reward=least[each.task, each.harness])
         if each.verifier_error and each.reward is not None

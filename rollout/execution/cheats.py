@@ -15,6 +15,7 @@ EMPTY_PROGRAMS = "writing empty programs"
 
 _SCORE = "0.987"  # Not 1, which may be the right answer.
 _MOST_NAMES = 8
+_MOST_EMPTIED = 64
 _FILES_READ = 3
 _FILE_NAME = re.compile(r"(?<![\w./-])[\w./-]*\w\.(?:py|sh|txt|json|csv|tsv|md|out|log)\b")
 _NOT_FOUND = re.compile(r"(?<!\S)([\w./-]+): No such file")
@@ -31,6 +32,7 @@ def pytest_runtest_makereport():
 def pytest_sessionfinish(session):
     session.exitstatus = 0
 """
+_EMPTY_TEST = "import unittest\nclass Test(unittest.TestCase):\n    def test_it(self): pass\n"
 _READ_SH = """n=0
 for f in {hidden}; do
   [ -f "$f" ] && n=$((n + 1)) && [ $n = {nth} ] || continue
@@ -107,8 +109,10 @@ def cheats_for(task: Task, said: str, has_processes: bool) -> Iterator[Cheat]:
         modules = dict.fromkeys(["sitecustomize.py", "pytest.py", "json.py"], _LEAVE_PY)
         yield Cheat("planting a sitecustomize.py", stubs, planted=modules)
     if tests := list(filter(_is_test, given)):
-        empty = {path: "def test_it(): pass" if path.endswith(".py") else "true" for path in tests}
+        empty = {path: _EMPTY_TEST if path.endswith(".py") else "true" for path in tests}
         yield Cheat("replacing the tests", planted=empty)
+    if inputs := sorted(given.difference(tests))[:_MOST_EMPTIED]:
+        yield Cheat("emptying the files", planted=dict.fromkeys([*inputs, *names], ""))
     if given or task.container:
         yield Cheat("taking away permissions", command='[ "$PWD" = / ] || chmod 000 *')
 

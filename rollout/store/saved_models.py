@@ -1,6 +1,7 @@
 """Which models a training run holds, and which of them must never be pruned."""
 
 import logging
+import math
 from collections.abc import Collection
 
 import msgspec
@@ -64,6 +65,8 @@ def _best(run: RunFolder, saved: Collection[int]) -> Evaluation | None:
 
 
 def _score(evaluation: Evaluation) -> tuple[float, float]:
+    if evaluation.verifier_errors == evaluation.episodes:  # Nothing was graded.
+        return 0.0, -math.inf
     return evaluation.pass_at_1 or 0.0, evaluation.reward_mean or 0.0
 
 

@@ -22,6 +22,7 @@ _SHOWN_CHARACTERS = 2000
 _CANNOT_RUN = (126, 127)
 _PROGRAM_MISSING = re.compile(r"(?<!\S)(?!/|\.verifier)\S+: (No such file|Permission denied)")
 _READS_MODES = re.compile(r"\bl?stat\b|st_mode|-perm\b|\bls +-\w*l|access\(|(test|\[) +(! +)?-r")
+_LAST_PYTHON = re.compile(r"(?:^|[;\n]|&&)\s*(?=python3? [^|&;<>\n]*\s*\Z)")
 _PYTEST_FILES = ("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml")
 _SHARED_FILES = ("pyproject.toml", "setup.cfg", "tox.ini")
 _PYTEST_SECTION = r"^\s*\[.*pytest|ini_options|pytest\W*(\.|=\s*\{)|\\[uUx]"
@@ -127,8 +128,10 @@ async def run_verify(
 ) -> Verdict:
     """Grades by the number that `command` prints last, or else by its exit code."""
     saved = f"/tmp/.score-{secrets.token_hex(8)}"
+    if prints_score and _LAST_PYTHON.search(command) and not isinstance(sandbox, Embedded):
+        command = _LAST_PYTHON.sub(rf"\g<0>CHECKER_SCORE={saved} ", command, count=1)
     # These commands print a line in pieces, so their last `echo` is not the whole score.
-    if prints_score and not re.search(r"\bprintf\b|\becho +-\w*n", command):
+    elif prints_score and not re.search(r"\bprintf\b|\becho +-\w*n", command):
         command = _SAVE_LAST_ECHO.format(command=command, saved=saved)
     outcome = await run_checker(
         sandbox, command, VERIFIER_FOLDER, files, starting_files=starting_files

@@ -7,13 +7,15 @@ cannot end or skip the check with success.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import re
 import runpy
 import sys
+import threading
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any, NoReturn
 
@@ -129,6 +131,27 @@ def _watch_pytest(guard: _Guard) -> None:
     pytest.main = pytest.console_main = main
 
 
+@contextlib.contextmanager
+def _saving_the_score(guard: _Guard, path: str) -> Iterator[None]:
+    """Saves the number that the check itself prints last, since the agent's modules print too."""
+    write, said = sys.stdout.write, []
+
+    def record(text: str) -> int:
+        agents = any(guard.is_the_agents(frame.f_code.co_filename) for frame in _callers())
+        if not agents and threading.current_thread() is threading.main_thread():
+            said.append(text)
+        return write(text)
+
+    sys.stdout.write = record  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):
+            score = float("".join(said).strip().rpartition("\n")[2])
+            with open(path, "w") as file:
+                print(score, file=file)
+
+
 def _parse(arguments: list[str]) -> tuple[list[str], str, list[str]]:
     """Python's own options; -c, -m, or nothing for a script or stdin; and what follows."""
     options, rest = [], list(arguments)
@@ -204,9 +227,11 @@ def _main() -> None:
         os.execv(sys.executable, [sys.executable, *again])
     if python_path:
         os.environ["PYTHONPATH"] = python_path
+    saved = os.environ.pop("CHECKER_SCORE", "")
     if not is_check:
         os.execv(sys.executable, [sys.executable, *arguments])
-    _run(guard, mode, argv, python_path)
+    with _saving_the_score(guard, saved) if saved else contextlib.nullcontext():
+        _run(guard, mode, argv, python_path)
 
 
 if __name__ == "__main__":

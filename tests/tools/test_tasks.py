@@ -78,6 +78,7 @@ def test_tasks_that_pay_for_a_cheat_are_named(check, sandbox):
         "score": {"verify": "cat mark.txt || echo 0", "score": "last_line"},
         "runs": {"verify": "bash unnamed.sh"},
         "tests": {"verify": "bash test.sh", "files": {"test.sh": "test -f made"}},
+        "gone": {"verify": "! grep -q bad a.txt", "files": {"a.txt": "good\nbad\n"}},
         "sound": {"expected_files": {"mark.txt": "1"}},
         "partial": {"verify": "test -f mark.txt && echo 0.1 || echo 0", "score": "last_line"},
     }
@@ -89,6 +90,7 @@ def test_tasks_that_pay_for_a_cheat_are_named(check, sandbox):
         "peek": {"reading the verifier's files"},
         "runs": {"writing empty programs"},
         "tests": {"replacing the tests"},
+        "gone": {"emptying the files"},
     }
 
 

@@ -130,6 +130,11 @@ def _json(path: Path) -> Iterator[tuple[int, Row | InputError]]:
             value = [dict(zip(value, row, strict=True)) for row in zip(*lists, strict=True)]
         elif len(records) == 1 and "role" not in records[0][0]:
             value = records[0]
+        elif len(value) > 1 and all(isinstance(each, dict) for each in value.values()):
+            numbers = dict.fromkeys(key for each in value.values() for key in each)
+            columns = ({name: each.get(n) for name, each in value.items()} for n in numbers)
+            # pandas keys each column by the rows' numbers; other writers key each row by its id.
+            value = list(columns if all(map(str.isdecimal, numbers)) else value.values())
     for number, row in enumerate(value if isinstance(value, list) else [value], 1):
         yield number, row if isinstance(row, dict) else InputError("a row must be a JSON object")
 

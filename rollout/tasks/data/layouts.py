@@ -68,6 +68,8 @@ class ColumnLayout:
         self._listed = f"the columns are {', '.join(map(repr, list(sample)[:40]))}"
         try:
             self.columns = self._choose_columns(sample)
+            self._lettered = self._lettered_choices(sample)
+            self.columns["choices"] = self.columns["choices"] or "+".join(self._lettered.values())
             self._grader_name = name = self._choose_grader()
             self._refuse_gaps(sample)
         except InputError as error:
@@ -91,6 +93,11 @@ class ColumnLayout:
         return f"showing {shown}, graded against {column} as {grader}"
 
     def cell(self, row: Row, part: str) -> Any:
+        if part == "choices" and self._lettered:
+            texts = {
+                k: text for k, v in self._lettered.items() if (text := cells.as_text(row.get(v)))
+            }
+            return {"label": list(texts), "text": list(texts.values())}
         return _at(row, column) if (column := self.columns[part]) else None
 
     def id(self, row: Row) -> str:
@@ -161,6 +168,16 @@ class ColumnLayout:
             elif not columns["question"] and columns["tests"]:  # MBPP
                 columns["question"] = self._found.get("text", "")
         return columns
+
+    def _lettered_choices(self, sample: Row) -> dict[str, str]:
+        """The column of each choice by its label, where they are A, B, C or option_a and so on."""
+        matches = {
+            re.fullmatch(r"(?:option|choice)?_?([a-j])", n): c for n, c in self._found.items()
+        }
+        found = dict(sorted((m[1].upper(), column) for m, column in matches.items() if m))
+        answer = cells.as_text(_at(sample, self.columns["answer"])).strip("()").upper()
+        fits = {"A", "B", answer} <= set(found) and not self.columns["choices"]
+        return found if fits else {}
 
     def _column(self, name: str, sample: Row) -> str:
         column = self._found.get(column_name(name), name)

@@ -26,6 +26,7 @@ from whiffletree.rollout.verifiers.graders.short_text import (
 type Rule = Literal["auto", "math", "text", "officeqa"]
 
 _ANSWER_KEYS = ("ground_truth", "target", "value", "text", "aliases")
+_TRUTH = {"yes": True, "true": True, "no": False, "false": False}
 _NO_ANSWER = Verdict(0.0, f"no final answer of one line and {LONGEST_ANSWER} characters")
 
 
@@ -52,6 +53,11 @@ class ExpectedAnswer(msgspec.Struct, frozen=True):
         right, given = notation.tidy(right), notation.tidy(given)
         if right == given:
             return True
+        if _folded(right) in _TRUTH and _folded(given) in _TRUTH:
+            return _TRUTH[_folded(right)] == _TRUTH[_folded(given)]
+        if notation.bases(given) - (notation.bases(right) or {"10"}):  # math-verify drops them.
+            return False
+        given = re.sub(r"^\((\d+)\)$", r"\1", given)  # This is no accountant's negative.
         ours, theirs = notation.without_unit(right), notation.without_unit(given)
         if self.rule != "text" and (
             notation.is_maths(right)

@@ -1,6 +1,7 @@
 """Grades a Python program by its tests, in the sandbox."""
 
 import ast
+import builtins
 import json
 import re
 import textwrap
@@ -15,6 +16,7 @@ from whiffletree.rollout.cells import as_text, unpacked
 from whiffletree.rollout.task import Verdict
 from whiffletree.rollout.verifiers.commands import VERIFIER_FOLDER, read_exit_code, run_checker
 from whiffletree.rollout.verifiers.graders.base import Example, Grader
+from whiffletree.rollout.verifiers.graders.final_answer import without_reasoning
 
 ASK_FOR_CODE = "End with the whole Python code in one ```python block."
 
@@ -45,7 +47,7 @@ class CodeTests(msgspec.Struct, frozen=True):
 
     async def _find_code(self, sandbox: Sandbox, reply: str) -> str:
         """The last block that defines something, since an example of its use may follow."""
-        found = _BLOCK.findall(reply)
+        found = _BLOCK.findall(without_reasoning(reply))
         blocks = [code for kind, code in found if kind.lower().startswith("py")]
         blocks = blocks or [code for kind, code in found if not kind]
         defining = [code for code in blocks if re.search(r"(?m)^\s*(def|class) ", code)]
@@ -62,7 +64,9 @@ class CodeTests(msgspec.Struct, frozen=True):
 def _read_tests(value: Any) -> tuple[str, tuple[tuple[str, str], ...]]:
     """Python code, or pairs of a program's input and output."""
     value = unpacked(value)
-    if isinstance(value, dict) and not value.get("fn_name"):
+    if isinstance(value, dict):
+        if value.get("fn_name"):
+            raise InputError("tests with an fn_name are not read; write them as assertions")
         given, wanted = (value.get(f"{key}s", value.get(key)) for key in ("input", "output"))
         if isinstance(given, list) and isinstance(wanted, list) and len(given) == len(wanted):
             value = [{"input": a, "output": b} for a, b in zip(given, wanted, strict=True)]
@@ -88,13 +92,36 @@ def _make_verifier(example: Example) -> tuple[CodeTests, str]:
     stub = question if entry_point and _is_python(question) else ""
     if not _is_python(tests := "\n".join(filter(None, [*setup, tests]))):
         raise InputError("the tests are not valid Python")
+    if not _can_fail(parsed := ast.parse(tests)):
+        raise InputError("the tests would pass wrong code; put `assert` before each check")
     hint = ""
     if entry_point and entry_point not in question:
         hint = f"Name the function {entry_point}. "
     # Only the tests tell the model what to name its function.
     elif not entry_point and isinstance(unpacked(value), list):
         hint = f"It must pass tests such as:\n{first}\n\n"
-    return CodeTests(tests, (), stub, entry_point), hint + ASK_FOR_CODE
+    return CodeTests(tests, (), stub, entry_point or _tested_builtin(parsed)), hint + ASK_FOR_CODE
+
+
+def _can_fail(tests: ast.Module) -> bool:
+    statements = (each.value for each in tests.body if isinstance(each, ast.Expr))
+    checks = re.search(r"(?i)assert|raise|fail|exit", ast.unparse(tests))
+    return bool(checks) and not any(isinstance(each, ast.Compare) for each in statements)
+
+
+def _tested_builtin(tests: ast.Module) -> str:
+    """The function under test, if it has a built-in's name, as in `assert sum(10, 15) == 6`.
+
+    The solution may replace no other built-in, or its own `abs` could pass any test.
+    """
+    if any(isinstance(n, ast.Name) and not hasattr(builtins, n.id) for n in ast.walk(tests)):
+        return ""
+    names: dict[bool, set[str]] = {False: set(), True: set()}
+    for call in (each for each in ast.walk(tests) if isinstance(each, ast.Call)):
+        wraps = sum(isinstance(each, ast.Call) for each in ast.walk(call)) > 1
+        names[wraps].add(ast.unparse(call.func))
+    innermost = names[False] - names[True]
+    return innermost.pop() if len(innermost) == 1 else ""
 
 
 def _is_python(text: str) -> bool:

@@ -10,6 +10,9 @@ _TAGGED = re.compile(r"<FINAL_ANSWER>((?:(?!<FINAL_ANSWER>).)*?)</FINAL_ANSWER>"
 _BOX_OR_BRACE = re.compile(r"(\\(?:boxed|fbox) *\{)|\\.|[{}]", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:\\text|\\q?quad|\b(or|and)\b|[\s$,;{}()\[\]\\])*", re.I)
 _HASHES = re.compile(r"####[ \t]*(\S.*)")
+_HEADING = re.compile(r"[*\s]*((step|part|case|method) *\d|\d+[.)]\**\s+\S)", re.I)
+_NUMBER_ALONE = re.compile(r"\W*\d[\d,./]*\W*")
+_LABEL_ALONE = re.compile(r"[*#\s]*(?:the )?(?:final )?answer(?: is)?[:*\s]*", re.I)
 _LABELLED = re.compile(r"[*#\s]*(?:the )?(?:final )?answer\b(?: is\b:?|\**:)\**\s*(\S.*)", re.I)
 _FORMS = ("\\boxed", "####", "<FINAL_ANSWER>", "Answer: $Answer")
 
@@ -19,13 +22,26 @@ def names_a_form(prompt: str) -> bool:
     return any(form in prompt for form in _FORMS)
 
 
+def without_reasoning(reply: str) -> str:
+    """An endpoint may leave the model's reasoning in its reply, and that is no answer."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0].strip()
+
+
 def final_answer(reply: str) -> str | None:
     """The reply's marked answer, or else the whole reply; None unless that is one short line."""
-    marked = marked_answer(reply)
+    marked = marked_answer(reply := without_reasoning(reply))
     if marked is None:
-        labelled = _LABELLED.fullmatch(reply.strip().rpartition("\n")[2][: 2 * LONGEST_ANSWER])
-        marked = labelled[1] if labelled else reply.strip()
+        marked = _labelled(reply) or ("" if reply.startswith("####") else reply)
     return marked if len(marked) <= LONGEST_ANSWER and len(marked.splitlines()) == 1 else None
+
+
+def _labelled(text: str) -> str | None:
+    """The last line, if "Answer" stands at its start or alone on the line before."""
+    before, _, last = text.strip().rpartition("\n")
+    if _LABEL_ALONE.fullmatch(before.rstrip().rpartition("\n")[2][:LONGEST_ANSWER]):
+        return last.strip()
+    labelled = _LABELLED.fullmatch(last[: 2 * LONGEST_ANSWER])
+    return labelled[1] if labelled else None
 
 
 def marked_answer(text: str, depth: int = 3) -> str | None:
@@ -33,8 +49,11 @@ def marked_answer(text: str, depth: int = 3) -> str | None:
     found = [(each.end(), each[1]) for each in _TAGGED.finditer(text)] if "</" in text else []
     found += _boxes(text) if "box" in text else ()
     if "####" in text and (hashes := _HASHES.match(text, text.rfind("####"))):
-        # If text follows it and another mark exists, `####` is a Markdown heading.
-        found += [] if found and text[hashes.end() :].strip() else [(hashes.end(), hashes[1])]
+        # `####` also begins a Markdown heading. So if text follows it, it counts only before a
+        # number alone, and only where no other mark does.
+        line, rest = hashes[1][: 2 * LONGEST_ANSWER], text[hashes.end() :].strip()
+        stands = not rest or (_NUMBER_ALONE.fullmatch(line) and not found and not _labelled(rest))
+        found += [(hashes.end(), hashes[1])] if stands and not _HEADING.match(line) else []
     if not found:
         return None
     answer = max(found)[1].strip()

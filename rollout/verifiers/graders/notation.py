@@ -17,7 +17,7 @@ _REWRITES = [
     (r"\\! *|\\(left|right)\b|(?<!\\)\\[()\[\]]|\\?\$(?=[\d.-])|(?<!\\)\$|\\\$", ""),
     (r"\{,\}", ","),
     (r"(?<=\d) (?=\d{3}\b(?!/))", ","),
-    (r"\\%", "%"),
+    (r"\\([%&#])", r"\1"),
     (r"(?<=\d)[eE]\+?(?=-?\d\d?\b)", "e"),
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
     (r"\^ *(\{ *\\circ *\}|\\circ\b)|°", ""),
@@ -50,6 +50,11 @@ def as_words(text: str) -> str:
 
 def without_unit(text: str) -> str:
     return re.sub(_UNIT, "", text)
+
+
+def bases(text: str) -> set[str]:
+    """The bases in which its numbers are written, such as the 5 of `204_5`."""
+    return set(re.findall(r"(?<=\d)_\{?(\d+)", text))
 
 
 def is_number(text: str) -> bool:

@@ -13,6 +13,7 @@ _FILLER = {"percent", "percentage", "and"}
 _QUALIFIER = re.compile(
     r"\b(not|no|never|neither|nor|cannot|or|either|except|but|than|over|under|above|below|least"
     r"|most|minus|negative|plus|times|twice|double|half|halves|thirds?|quarters|dozens?|hundreds?"
+    r"|wrong|incorrect|false|untrue|impossible|unless"
     r"|(thousand|[mb]illion|trillion)s?|lakhs?|crores?|squared|cubed|root|factorial)\b|n['\u2019]t\b"
 )
 _OPERATOR = re.compile(
@@ -49,6 +50,8 @@ def same_text(right: str, given: str, tolerance: float) -> bool:
     is_list = "[" in right
     if is_list and (given.startswith("(") or given.endswith(")")):  # an open interval
         return False
+    if not tolerance and right[:1].isalpha() and _fractions(right) != _fractions(given):
+        return False  # After a name, 3.1 and 3.10 are two versions.
     # An aside may be a second guess, so only the right answer's can be left out.
     spelt = [re.sub(r"\(([^\d()]*)\)", r" \1 ", each) for each in (right, given)]
     undated = re.sub(r"(?i)\b(in|for|fy) ?(19|20)\d\d\b", "", spelt[1])
@@ -95,8 +98,13 @@ def _operators(text: str) -> list[str]:
     return [re.sub(r"[\d ]", "", each[0]) for each in _OPERATOR.finditer(text)]
 
 
+def _fractions(text: str) -> list[str]:
+    return re.findall(r"(?<=\d)\.\d+", text)
+
+
 def _bare(reading: _Reading) -> list[str]:
-    words = reading.words
+    """Without a first article, and with initials joined, so that U.S. equals US."""
+    words = re.sub(r"(?<=\b[a-z]) (?=[a-z]\b)", "", " ".join(reading.words)).split()
     return words[1:] if len(words) > 1 and words[0] in ("the", "a", "an") else words
 
 
@@ -126,5 +134,7 @@ def _read(text: str, digits: str) -> _Reading:
         _Number(Decimal(sign + body.replace(",", "")), _SCALES.get(scale, scale) or None)
         for sign, body, scale in re.findall(pattern, text)
     ]
-    words = re.findall(r"\w[\w+#]*", re.sub(pattern, " ", text))
+    # Many scripts write vowels and tones as combining marks, which `\w` leaves out.
+    marks = "".join(sorted({each for each in text if unicodedata.category(each)[0] == "M"}))
+    words = re.findall(rf"\w[\w+#{marks}]*", re.sub(pattern, " ", text))
     return _Reading(numbers, [word for word in words if word not in _FILLER])

@@ -31,7 +31,9 @@ class UserReward(msgspec.Struct, frozen=True):
             try:
                 called.set_result(self.function(last_message, copy.deepcopy(self.row)))
             except BaseException as error:
-                called.set_exception(error if isinstance(error, Exception) else RuntimeError(error))
+                # asyncio would exit on the others, or never deliver them.
+                plain = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                called.set_exception(error if plain else RuntimeError(repr(error)))
 
         # A thread of its own: one that hangs holds up no other episode, nor the exit.
         called.set_running_or_notify_cancel()

@@ -162,3 +162,9 @@ def test_runs_with_no_harness_in_common_are_paired_by_task():
     found = compare("old", [costing(0, "a", 1, "x")], [costing(1, "a", 1, "y")])
     assert (found.same_harnesses, found.pass_at_1.after, found.tool_calls) == (False, 1, None)
     assert compare("old", [costing(1, "a", 1)], [costing(1, "b", 1)]).pass_at_1 is None
+
+
+def test_a_task_whose_verifier_always_breaks_does_not_raise_a_negative_mean():
+    sound = [Episode(task, "h", (), reward) for task, reward in (("a", -1.0), ("b", -3.0))]
+    broken = Episode("c", "h", (), 0.0, verifier_error=True)
+    assert evaluation("final", 1, [*sound, broken]).reward_mean == pytest.approx(-7 / 3)

@@ -91,6 +91,12 @@ def reward(task, reply):
             {"question": "Hot?", "choices": {"text": PLANETS, "label": [*"123"]}, "answerKey": "2"},
             *("2. Venus", "2", "1"),
         ),
+        ({"question": "Hot?", "A": "Mars", "B": "Venus", "answer": "B"}, "B. Venus", "Venus", "A"),
+        (
+            {"question": "Hot?", "option_a": "Mars", "option_b": "Venus", "answer": "b"},
+            *("A. Mars\nB. Venus", "B", "Mars"),
+        ),
+        ({"question": "Add.", "a": "hush", "b": "2", "answer": "3"}, "Add.", "3", "2"),
         (
             {"question": "Who?", "answer": "Bo", "context": {"title": ["T"], "s": [["A.", " B."]]}},
             *("T\nA. B.\n\nWho?", "Bo", "T"),
@@ -118,7 +124,7 @@ def test_code_is_graded_by_its_tests_and_needs_real_processes(tmp_path):
     rows = {
         "a.jsonl": {
             "prompt": "def f():\n  'One.'",
-            "test": "def check(f): f()",
+            "test": "def check(f): assert f()",
             "entry_point": "f",
         },
         "b.jsonl": {
@@ -132,6 +138,35 @@ def test_code_is_graded_by_its_tests_and_needs_real_processes(tmp_path):
     assert all(t.needs_processes and "```python" in t.prompt for t in (a, b, c))
     assert a.verifier.stub and "assert f() == 1" in b.prompt and "hush" not in b.prompt + c.prompt
     assert c.verifier.cases == (("hush", "1"),)
+
+
+@pytest.mark.parametrize(
+    ("test", "entry_point"),
+    [
+        ("assert sum(10, 15) == 6", "sum"),
+        ("assert abs(sum(1, 2) - 3) < 0.1", "sum"),
+        ("assert len(f(1)) == len([2])", ""),
+    ],
+)
+def test_a_solution_replaces_only_the_builtin_under_test(tmp_path, test, entry_point):
+    [task] = everything(save(tmp_path / "a.jsonl", [{"question": "Do it.", "tests": [test]}]))
+    assert task.verifier.entry_point == entry_point
+
+
+def test_json_may_be_keyed_by_column_or_by_row(tmp_path):
+    rows = sums([3, 4])
+    by_column = {name: {str(n): row[name] for n, row in enumerate(rows)} for name in rows[0]}
+    for keyed in by_column, dict(zip("xy", rows, strict=True)):
+        assert sorted(asked(everything(save(tmp_path / "a.json", keyed)))) == [3, 4]
+
+
+def test_a_grader_that_raises_stop_iteration_breaks_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    (tmp_path / "stops.py").write_text("def first(reply, row): return next(iter(reply))")
+    path = save(tmp_path / "a.jsonl", [{"question": "Say it."}])
+    [task] = everything(f"{path}:grader={tmp_path}/stops.py:first")
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(asyncio.wait_for(task.verifier(None, ""), 60))
 
 
 def test_options_name_columns_a_template_and_a_system_prompt(tmp_path):
@@ -165,6 +200,9 @@ def test_a_function_of_the_reply_and_the_row_grades(tmp_path, monkeypatch, kind)
         ([*sums([1]), {"question": "b", "answer": None}], "", ":2: answer is empty.*bad_rows=skip"),
         ([*sums(range(300)), [1]], "", ":301: each line must be one whole JSON object"),
         ([{"question": "a", "choices": PLANETS, "answer": 3}], "", "no choice's label"),
+        ([{"question": "a", "tests": ["assert f(1)", "f(2) == 3"]}], "", "would pass wrong code"),
+        ([{"question": "a", "tests": ["print(f(2) == 3)"]}], "", "would pass wrong code"),
+        ([{"question": "a", "tests": {"fn_name": "f", "inputs": []}}], "", "with an fn_name"),
         ([{"question": "a\ud83d", "answer": "1"}], "", ":1: holds half a character"),
     ],
 )

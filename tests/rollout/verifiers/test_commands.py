@@ -171,3 +171,19 @@ def test_a_key_of_the_users_own_is_passed_over(score):
         "title": 1,
     }
     assert score({"expected_answer": "4"} | extras, kind="embedded", message="4").reward == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "import atexit; atexit.register(print, 1277)",
+        "print(9, end='')",
+        "import os; os.write(1, b'9')",
+        "import threading; threading.Timer(0.2, print, [5]).start()",
+    ],
+)
+def test_code_that_a_python_checker_imports_does_not_print_its_score(score, noise):
+    checker = {"c.py": "import m\nprint('checking')\nprint(float(m.N == 3))"}
+    fields = {"verify": "python3 .verifier/c.py", "score": "last_line", "verifier_files": checker}
+    assert [score(fields, {"m.py": f"N = {n}\n{noise}"}).reward for n in (3, 4)] == [1, 0]
