@@ -98,7 +98,7 @@ def test_tasks_that_pay_for_a_cheat_are_named(check, sandbox):
 def test_a_users_own_verifier_is_tried_too(check):
     found = paid(check("mine.py:naive", "--sandbox=bubblewrap", "--json"))
     assert found["pytest"] >= {"planting a conftest.py", "planting a sitecustomize.py"}
-    assert found["grep"] == {"taking away permissions"}
+    assert found["grep"] == {"taking away permissions", "emptying the files"}
     assert found["start"] == {"flooding the output"}
 
 
