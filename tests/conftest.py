@@ -1,5 +1,6 @@
 import fcntl
 import gc
+import logging
 import os
 import pickle
 import tempfile
@@ -23,6 +24,15 @@ def pytest_configure(config):
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         jax.config.update("jax_compilation_cache_dir", cache.name)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A verb that runs in this process sets up logging, which would change what later tests see."""
+    yield
+    log = logging.getLogger("whiffletree")
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -42,7 +42,8 @@ def test_the_dependencies_are_what_the_source_imports():
     sources = [path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")]
     # The benchmarks' peers run in environments of their own.
     modules = {name for path in sources if "peers" not in path.parts for name in imported_by(path)}
-    modules -= {*sys.stdlib_module_names, "whiffletree", "ray"}  # Ray is an extra
+    modules -= {*sys.stdlib_module_names, "whiffletree", "ray", "pypdf"}  # The last two are extras.
+    modules.add("filelock")  # JAX needs it to cap its compile cache, but does not depend on it.
     providers = importlib.metadata.packages_distributions()
     used = {canonicalize_name(each) for module in modules for each in providers[module]}
     listed = PYPROJECT["project"]["dependencies"]

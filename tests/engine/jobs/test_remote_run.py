@@ -61,7 +61,9 @@ def test_a_run_on_s3_is_killed_resumes_and_equals_the_local_one(s3_url, tmp_path
     assert untimed(remote) == untimed(local)
     assert any(line["gradient_norm"] for line in untimed(remote))
     np.testing.assert_equal(weights(remote.export), weights(local.export))
-    assert set(names_in(remote.path)) - {".lease"} == set(names_in(local.path)) - {".lock"}
+    # A step that was logged but not saved when the kill came leaves its line among the discarded.
+    only_remote = {".lease", "discarded-metrics.jsonl"}
+    assert set(names_in(remote.path)) - only_remote == set(names_in(local.path)) - {".lock"}
     assert holding_objects(remote.checkpoints) == ["3", "4"]
     assert remote.shard_names() == ["step-000002", "step-000003", "step-000004"]
     ids = ([each.ids.tolist() for each in read_sequences(run.path)] for run in (remote, local))

@@ -16,12 +16,10 @@ from whiffletree.proxy.sglang import Needs, SGLangConfig, open_fleet
 
 DRIVER = """
 import asyncio, pathlib, sys
-from whiffletree.proxy.sglang import Needs
-from whiffletree.proxy.sglang import Servers
-from whiffletree.proxy.sglang import open_fleet
+from whiffletree.proxy.sglang import Needs, SGLangConfig, open_fleet
 
 async def main(model, logs):
-    servers = Servers(sglang_gpus="0", sglang_python=sys.executable)
+    servers = SGLangConfig(sglang_gpus="0", sglang_python=sys.executable)
     async with open_fleet(servers, model, Needs(max_context=64), logs):
         print("ready", flush=True)
         await asyncio.Event().wait()

@@ -65,6 +65,7 @@ def test_a_live_run_is_refused_elsewhere_and_a_finished_one_is_free_at_once(
     here, there = on_machine("a"), on_machine("b")
     with claimed(here), pytest.raises(InputError, match="another process, on"), claimed(there):
         pass
+    caplog.clear()
     with caplog.at_level(logging.INFO, "whiffletree"), claimed(there):
         assert "waiting" not in caplog.text
 
