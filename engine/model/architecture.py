@@ -39,6 +39,8 @@ class Architecture:
     renamed_modules: tuple[tuple[str, str], ...] = ()
     """Pairs of a module's usual Hugging Face name and the name that this family gives it."""
     adapter: Adapter | None = None
+    prefix: str = "model."
+    """What the decoder's Hugging Face names begin with. Inside a vision wrapper it is longer."""
 
     def __post_init__(self) -> None:
         # A layer finds its part of a token's routes by counting the layers that equal it.

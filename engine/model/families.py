@@ -132,6 +132,7 @@ class _Header(msgspec.Struct):
     model_type: str
     architectures: list[str] | None = None
     quantization_config: object = None
+    text_config: dict[str, Any] | None = None
 
 
 def family_of(fields: Mapping[str, Any], place: object) -> Family:
@@ -141,7 +142,8 @@ def family_of(fields: Mapping[str, Any], place: object) -> Family:
     except msgspec.ValidationError as error:
         raise InputError(f"{place}: {error}") from error
     classes = found.architectures or []
-    if found.model_type not in FAMILIES or not all(c.endswith("ForCausalLM") for c in classes):
+    ending = "ForCausalLM" if found.text_config is None else "ForConditionalGeneration"
+    if found.model_type not in FAMILIES or not all(c.endswith(ending) for c in classes):
         raise InputError(
             f"{place}: the architecture {' '.join([found.model_type, *classes])} is not "
             f"supported; the causal models of {', '.join(FAMILIES)} are"
@@ -157,9 +159,10 @@ def architecture_from(fields: Mapping[str, Any], place: object = "config.json") 
     family, own = family_of(fields, place), copy.deepcopy(dict(fields))
     own["model_type"] = family.read_as or own["model_type"]
     try:
-        config: Config = AutoConfig.for_model(**own)
+        whole: Config = AutoConfig.for_model(**own)
     except Exception as error:  # transformers' validators share no base class
         raise InputError(f"{place}: {' '.join(str(error).split())}") from error
+    config = getattr(whole, "text_config", whole)  # a model in a vision wrapper trains as text
     try:
         blocks = tuple(
             Block(family.mixer(config, block), family.feed_forward(config, block))
@@ -173,6 +176,7 @@ def architecture_from(fields: Mapping[str, Any], place: object = "config.json") 
         blocks=blocks,
         max_positions=config.max_position_embeddings,
         norm_epsilon=getattr(config, family.norm_epsilon),
-        tied_embedding=config.tie_word_embeddings,
+        tied_embedding=whole.tie_word_embeddings,
         renamed_modules=tuple(family.renamed_modules.items()),
+        prefix="model." if config is whole else "model.language_model.",
     )

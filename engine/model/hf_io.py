@@ -8,7 +8,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,11 @@ from whiffletree.proxy.errors import InputError
 
 FILE_BYTES = 4 * 2**30
 _INDEX = ".safetensors.index.json"
+_UNTRAINED = "untrained"
+UNTRAINED_FILE = f"{_UNTRAINED}.safetensors"
+
+type Tensors = Mapping[str, NDArray[Any]]
+"""By their Hugging Face names."""
 
 log = logging.getLogger(__name__)
 
@@ -99,13 +104,13 @@ def reading(
     folder: Path, architecture: Architecture, mesh: Mesh, dtype: DTypeLike
 ) -> Iterator[Callable[[Weight], jax.Array]]:
     """Opens a model's files, and gives a function that loads one weight onto the mesh."""
-    with _tensors(folder, table := base_table(architecture)) as tensors:
-        if unused := set(tensors).difference(*map(_names, table.values())):
+    with _tensors(folder, base_table(architecture)) as tensors:
+        unused, own = _unused(tensors, architecture), (architecture.prefix, "lm_head.")
+        if unexpected := [name for name in unused if name.startswith(own)]:
             log.warning(
-                "%s: config.json has no place for these tensors, so they are not used, and no "
-                "export has them: %s",
+                "%s: config.json has no place for these tensors, so they are not used: %s",
                 folder,
-                ", ".join(sorted(unused)),
+                ", ".join(unexpected),
             )
 
         def load(weight: Weight) -> jax.Array:
@@ -124,13 +129,46 @@ def reading(
         yield load
 
 
-def save_weights(model: Decoder, folder: Path, dtype: DTypeLike = np.float32) -> None:
-    """Writes the whole model, with its adapter merged in. Every process must call it."""
-    write_weights(model.architecture, model.weight, folder, dtype)
+def _unused(stored: Iterable[str], architecture: Architecture) -> list[str]:
+    return sorted(set(stored).difference(*map(_names, base_table(architecture).values())))
+
+
+def read_untrained(folder: Path) -> Tensors:
+    """The tensors that the decoder does not use, such as a vision tower's, as they are stored.
+
+    The folder is a model's, or one that `keep_untrained` was given.
+    """
+    stem = _UNTRAINED if (folder / UNTRAINED_FILE).exists() else "model"
+    if not any(folder.glob(f"{stem}*.safetensors")):
+        return {}
+    with _files(folder, stem) as files:
+        unused = _unused(files, read_architecture(folder))
+        # Some tied models store their head all the same, and training would outdate that copy.
+        return {name: files[name].get_tensor(name) for name in unused if name != "lm_head.weight"}
+
+
+def keep_untrained(source: Path, folder: Path) -> None:
+    """Copies a model's untrained tensors, so that an export does not need the model itself."""
+    if tensors := read_untrained(source):
+        safetensors.numpy.save_file(dict(tensors), folder / UNTRAINED_FILE)
+
+
+def save_weights(
+    model: Decoder, folder: Path, dtype: DTypeLike = np.float32, origin: Path | None = None
+) -> None:
+    """Writes the whole model, with its adapter merged in. Every process must call it.
+
+    The untrained tensors of the folder `origin` are written with it, in their own types.
+    """
+    write_weights(model.architecture, model.weight, folder, dtype, origin)
 
 
 def write_weights(
-    architecture: Architecture, weight: Callable[[str], jax.Array], folder: Path, dtype: DTypeLike
+    architecture: Architecture,
+    weight: Callable[[str], jax.Array],
+    folder: Path,
+    dtype: DTypeLike,
+    origin: Path | None = None,
 ) -> None:
     """As `save_weights`, from arrays that are asked for one at a time."""
     adapter, own = architecture.adapter, weight_table(architecture)
@@ -141,7 +179,9 @@ def write_weights(
         factors = weight(f"{name}_b"), weight(f"{name}_a"), adapter.scale
         return fetch_layers(weight(name), table[name], dtype, factors)
 
-    write_files(table := base_table(architecture), layers, folder, dtype, "model", FILE_BYTES)
+    table = base_table(architecture)
+    untrained = read_untrained(origin) if origin and multihost.leads() else {}
+    write_files(table, layers, folder, dtype, "model", FILE_BYTES, untrained)
 
 
 def fetch_layers(
@@ -176,19 +216,24 @@ def write_files(
     dtype: DTypeLike,
     stem: str,
     file_bytes: float,
+    untrained: Tensors,
 ) -> None:
     """Holds one file in memory at a time. Only process 0 writes, and the others wait for it."""
+    sizes = {
+        name: math.prod(weight.shape[weight.stacked :]) * jnp.dtype(dtype).itemsize
+        for weight in table.values()
+        for name in _names(weight)
+    }
+    sizes |= {name: tensor.nbytes for name, tensor in untrained.items()}
     files: list[list[str]] = [[]]
     filled = total = 0
-    for weight in table.values():
-        size = math.prod(weight.shape[weight.stacked :]) * jnp.dtype(dtype).itemsize
-        for name in _names(weight):
-            if filled and filled + size > file_bytes:
-                files.append([])
-                filled = 0
-            files[-1].append(name)
-            filled, total = filled + size, total + size
-    tensors = itertools.chain.from_iterable(map(tensors_of, table))
+    for name, size in sizes.items():
+        if filled and filled + size > file_bytes:
+            files.append([])
+            filled = 0
+        files[-1].append(name)
+        filled, total = filled + size, total + size
+    tensors = itertools.chain(*map(tensors_of, table), untrained.values())
     if not multihost.leads():
         collections.deque(tensors, maxlen=0)
     else:
@@ -216,21 +261,28 @@ def _names(weight: Weight) -> list[str]:
 
 
 @contextlib.contextmanager
-def _tensors(
-    folder: Path, table: Mapping[str, Weight], stem: str = "model"
-) -> Iterator[dict[str, Any]]:
+def _files(folder: Path, stem: str) -> Iterator[dict[str, Any]]:
+    """The open file that holds each tensor."""
     names = {f"{stem}.safetensors"}
     if (index := folder / f"{stem}{_INDEX}").exists():
         names = set(json.loads(index.read_bytes())["weight_map"].values())
     with contextlib.ExitStack() as stack:
-        tensors: dict[str, Any] = {}
+        files: dict[str, Any] = {}
         for name in sorted(names):
             try:
                 file = stack.enter_context(safetensors.safe_open(folder / name, "numpy"))
             except (OSError, safetensors.SafetensorError) as error:
                 raise InputError(f"{folder / name}: cannot read the weights: {error}") from error
-            keys = file.keys()
-            tensors |= {key: file.get_slice(key) for key in keys}
+            files |= dict.fromkeys(file.keys(), file)
+        yield files
+
+
+@contextlib.contextmanager
+def _tensors(
+    folder: Path, table: Mapping[str, Weight], stem: str = "model"
+) -> Iterator[dict[str, Any]]:
+    with _files(folder, stem) as files:
+        tensors = {name: file.get_slice(name) for name, file in files.items()}
         for weight in table.values():
             shape = list(weight.shape[weight.stacked :])
             for name in _names(weight):

@@ -66,6 +66,7 @@ def save_adapter(
         dtype,
         "adapter_model",
         math.inf,  # PEFT reads one file only
+        untrained={},
     )
 
 

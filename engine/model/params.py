@@ -18,7 +18,8 @@ def base_table(a: Architecture) -> dict[str, Weight]:
 
     def own_name(stored_as: str) -> str:
         module, dot, tensor = stored_as.rpartition(".")
-        return renamed.get(module, module) + dot + tensor
+        name = renamed.get(module, module) + dot + tensor
+        return a.prefix + name.removeprefix("model.") if name.startswith("model.") else name
 
     vocabulary = a.vocab_size, a.hidden_size
     table = {
@@ -35,7 +36,7 @@ def base_table(a: Architecture) -> dict[str, Weight]:
         owners += blocks
     for name, (weight, owners) in in_blocks.items():
         table[name] = weight._replace(
-            stored_as="model.layers.{}." + own_name(weight.stored_as),
+            stored_as=a.prefix + "layers.{}." + own_name(weight.stored_as),
             shape=(len(owners), *weight.shape),
             axes=(None, *weight.axes),
             blocks=tuple(sorted(owners)),

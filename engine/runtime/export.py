@@ -17,7 +17,9 @@ from whiffletree.engine.model import lora
 from whiffletree.engine.model.architecture import Adapter
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import (
+    UNTRAINED_FILE,
     abstract_decoder,
+    keep_untrained,
     reading,
     save_weights,
     write_weights,
@@ -45,16 +47,19 @@ from whiffletree.rollout.store.saved_models import chosen_step, saved_steps, ste
 log = logging.getLogger(__name__)
 
 # The files that we write. Any other in a model's folder is the user's.
+_PROCESSORS = re.compile(r"((video_)?pre)?processor_config\.json")
 _DESCRIBING = re.compile(
     r"((adapter_|generation_|tokenizer_)?config|tokenizer|special_tokens_map|added_tokens|vocab)"
-    r"\.json|chat_template\.jinja|tokenizer\.model|merges\.txt"
+    r"\.json|chat_template\.jinja|tokenizer\.model|merges\.txt|" + _PROCESSORS.pattern
 )
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 @multihost.on_leader
-def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
-    """Writes all of an export but its weights."""
+def describe_model(
+    policy: OpenPolicy, temperature: float, out: Place, exported: bool = False
+) -> None:
+    """Writes all of an export but its weights. If `exported`, it keeps the untrained ones too."""
     generation = {
         "do_sample": True,
         "temperature": temperature,
@@ -62,9 +67,16 @@ def describe_model(policy: OpenPolicy, temperature: float, out: Place) -> None:
         "eos_token_id": sorted(policy.renderer.stop_ids),
         "pad_token_id": policy.renderer.tokenizer.pad_token_id,
     }
-    with files_into(out, outdated=_DESCRIBING.fullmatch) as folder:
+
+    def outdated(name: str) -> bool:
+        return name == UNTRAINED_FILE or bool(_DESCRIBING.fullmatch(name))
+
+    with files_into(out, outdated=outdated) as folder:
         policy.renderer.tokenizer.save_pretrained(folder)
-        shutil.copyfile(policy.folder / "config.json", folder / "config.json")
+        for name in "config.json", *filter(_PROCESSORS.fullmatch, names_in(policy.folder)):
+            shutil.copyfile(policy.folder / name, folder / name)
+        if exported:
+            keep_untrained(policy.folder, folder)
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
 
 
@@ -99,7 +111,7 @@ def export_model(
         if form == "adapter":
             lora.save_adapter(model, folder, dtype, base_name or lora.read_config(described)[1])
         else:
-            save_weights(model, folder, dtype)
+            save_weights(model, folder, dtype, described)
     multihost.wait_for_all()
 
 
@@ -128,7 +140,9 @@ def _described(
         if (tokenizer := folder / "tokenizer_config.json").exists():
             make_tokenizer_portable(tokenizer)
         if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
-            _amend(folder / "config.json", dtype=dtype, torch_dtype=dtype)
+            _amend(config := folder / "config.json", dtype=dtype, torch_dtype=dtype)
+            if text := json.loads(config.read_bytes()).get("text_config"):
+                _amend(config, text_config=text | {"dtype": dtype})
         yield folder
 
 
@@ -198,7 +212,7 @@ def export_run(
             return base
 
         with _described(described, out, dtype, form, number) as folder:
-            write_weights(architecture, weight, folder, dtype)
+            write_weights(architecture, weight, folder, dtype, described)
     return number
 
 

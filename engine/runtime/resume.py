@@ -64,7 +64,7 @@ def start_afresh(settings: TrainConfig, policy: OpenPolicy, run: RunFolder) -> D
     """Readies the folder of a run that has no checkpoint, and returns the model to train."""
     architecture, base = adapted(policy.architecture, settings.lora), _frozen_base(settings, policy)
     _go_back_to(run, -1)
-    describe_model(policy, settings.rollouts.sampling.temperature, run.model)
+    describe_model(policy, settings.rollouts.sampling.temperature, run.model, exported=True)
     if architecture.adapter is None or base is None:
         return policy.load(np.float32)
     describe_adapter(architecture.adapter, settings.policy.model, policy, run)

@@ -65,6 +65,24 @@ def test_a_tensor_that_is_not_used_is_named(tiny_folder, tmp_path, monkeypatch):
     assert warnings == [", ".join(extra)]
 
 
+def test_an_export_has_the_untrained_tensors_of_a_model_that_is_gone(tiny_folder, tmp_path):
+    path = shutil.copytree(tiny_folder, tmp_path / "model") / "model.safetensors"
+    extra = {"mtp.fc.weight": np.full((2, 3), 1 / 3, "f"), "visual.bound": np.array(7, "bfloat16")}
+    own = safetensors.numpy.load_file(path)
+    safetensors.numpy.save_file(own | extra | {"lm_head.weight": np.ones(2)}, path)
+    (path.parent / "preprocessor_config.json").write_text("{}")
+    policy, out = opened(path.parent), tmp_path / "out"
+    model = policy.load(np.float32)
+    describe_model(policy, 1.0, tmp_path / "described", exported=True)
+    shutil.rmtree(path.parent)
+    export_model(model, tmp_path / "described", out, "bfloat16")
+    with safetensors.safe_open(out / "model.safetensors", "numpy") as file:
+        assert set(file.keys()) == {*own, *extra}
+        for name, tensor in extra.items():
+            np.testing.assert_array_equal(file.get_tensor(name), tensor, strict=True)
+    assert (out / "preprocessor_config.json").exists()
+
+
 @pytest.mark.slow
 def test_an_exports_tokenizer_gives_the_same_ids_in_transformers_4(tiny_folder, tmp_path):
     old = tmp_path / "old"
