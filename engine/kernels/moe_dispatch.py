@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from whiffletree.engine.kernels.experts import AnyExperts, Storage
 from whiffletree.engine.kernels.grouped_matmul import (
     GroupedPath,
     grouped_matmul,
@@ -27,12 +28,6 @@ _SLACK = 1.5
 _BY_TOKEN = PartitionSpec(PACKS, "sequence")
 
 
-class Experts(NamedTuple):
-    gate: Float[Array, "experts intermediate hidden"]
-    up: Float[Array, "experts intermediate hidden"]
-    down: Float[Array, "experts hidden intermediate"]
-
-
 def grouped_path(mesh: Mesh) -> GroupedPath:
     return "megablox" if mesh.devices.flat[0].platform == "tpu" else "tiles"
 
@@ -41,7 +36,7 @@ def moe_sharded(
     x: Float[Array, "packs tokens hidden"],
     choice: Int[Array, "packs tokens k"],
     gates: Float[Array, "packs tokens k"],
-    experts: Experts,
+    experts: AnyExperts,
     mesh: Mesh,
     path: GroupedPath | None = None,
 ) -> Float[Array, "packs tokens hidden"]:
@@ -49,13 +44,10 @@ def moe_sharded(
 
     A choice past the last expert adds nothing and costs nothing.
     """
-    path = path or grouped_path(mesh)
+    path, specs = path or grouped_path(mesh), _specs(experts, EXPERT_STORAGE)
 
-    def on_device(x: Array, choice: Array, gates: Array, *stored: Array) -> Array:
-        own = Experts._make(
-            jax.lax.all_gather(each, EXPERT_STORAGE, axis=axis, tiled=True)
-            for each, axis in zip(stored, (2, 2, 1), strict=True)
-        )
+    def on_device(x: Array, choice: Array, gates: Array, stored: AnyExperts) -> Array:
+        own = jax.tree.map(_gathered, stored, specs)
         if mesh.shape["expert"] == 1:
             mixed = _weighted(_apply(x[0], choice[0], own, path), gates[0])
         else:
@@ -65,10 +57,10 @@ def moe_sharded(
     parts: Array = jax.shard_map(
         on_device,
         mesh=mesh,
-        in_specs=(_BY_TOKEN, _BY_TOKEN, _BY_TOKEN, *_specs(EXPERT_STORAGE)),
+        in_specs=(_BY_TOKEN, _BY_TOKEN, _BY_TOKEN, specs),
         out_specs=PartitionSpec("tensor", PACKS, "sequence"),
         check_vma=False,  # Pallas kernels do not declare which axes their outputs vary over
-    )(x, choice, gates, *experts)
+    )(x, choice, gates, experts)
     return parts.sum(0)
 
 
@@ -76,15 +68,15 @@ def moe_replicated(
     x: Float[Array, "rows tokens hidden"],
     choice: Int[Array, "rows tokens k"],
     gates: Float[Array, "rows tokens k"],
-    experts: Experts,
+    experts: AnyExperts,
     mesh: Mesh,
 ) -> Float[Array, "rows tokens hidden"]:
     """For the sampler, where every device has all tokens and adds its own experts' outputs."""
 
-    def on_device(x: Array, choice: Array, gates: Array, *matrices: Array) -> Array:
-        own = choice - jax.lax.axis_index("expert") * len(matrices[0])
-        own = jnp.where(own < 0, len(matrices[0]), own)
-        outputs = _apply(x, own, Experts(*matrices), grouped_path(mesh))
+    def on_device(x: Array, choice: Array, gates: Array, matrices: AnyExperts) -> Array:
+        own = choice - jax.lax.axis_index("expert") * len(matrices.down)
+        own = jnp.where(own < 0, len(matrices.down), own)
+        outputs = _apply(x, own, matrices, grouped_path(mesh))
         total: Array = jax.lax.psum(_weighted(outputs, gates), ("expert", "tensor"))
         return total
 
@@ -92,27 +84,36 @@ def moe_replicated(
     mixed: Array = jax.shard_map(
         on_device,
         mesh=mesh,
-        in_specs=(whole, whole, whole, *_specs(None)),
+        in_specs=(whole, whole, whole, _specs(experts, None)),
         out_specs=whole,
         check_vma=False,
-    )(*(each.reshape(-1, each.shape[-1]) for each in (x, choice, gates)), *experts)
+    )(*(each.reshape(-1, each.shape[-1]) for each in (x, choice, gates)), experts)
     return mixed.reshape(x.shape).astype(x.dtype)
 
 
-def _specs(storage: tuple[str, ...] | None) -> tuple[PartitionSpec, ...]:
-    widening = PartitionSpec("expert", "tensor", storage)
-    return widening, widening, PartitionSpec("expert", storage, "tensor")
+def _specs(experts: AnyExperts, storage: Storage) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(experts), experts.specs(storage))
+
+
+def _gathered(part: Float[Array, "experts ..."], spec: PartitionSpec) -> Array:
+    if EXPERT_STORAGE not in (axes := tuple(spec)):
+        return part
+    axis = axes.index(EXPERT_STORAGE)
+    whole: Array = jax.lax.all_gather(part, EXPERT_STORAGE, axis=axis, tiled=True)
+    return whole
 
 
 def _apply(
-    x: _Tokens, choice: _Choice, matrices: Experts, path: GroupedPath
+    x: _Tokens, choice: _Choice, matrices: AnyExperts, path: GroupedPath
 ) -> Float[Array, "tokens k hidden"]:
     """The output of each chosen expert, or zeros if it is not among `matrices`."""
-    (gate, up, down), choices = matrices, choice.shape[1]
-    layout = lay_out(choice.reshape(-1), len(gate), path)
+    chosen, choices = choice.reshape(-1), choice.shape[1]
+    layout = lay_out(chosen, len(matrices.down), path)
     product = functools.partial(grouped_matmul, layout=layout, path=path)
     rows = moved(x, layout.source // choices, layout.place.reshape(choice.shape))
-    outputs = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)
+    outputs = matrices.outputs(
+        rows, jnp.where(layout.source < 0, -1, chosen[layout.source]), product
+    )
     return moved(outputs, layout.place, layout.source[:, None]).reshape(*choice.shape, -1)
 
 
@@ -136,7 +137,7 @@ class _Exchange:
         self.rounds = jax.lax.pmax(-(-self._counts.max() // self._room), (*PACKS, "sequence"))
 
     def round(
-        self, number: Int[Array, ""], x: _Tokens, gates: _Gates, matrices: Experts
+        self, number: Int[Array, ""], x: _Tokens, gates: _Gates, matrices: AnyExperts
     ) -> _Tokens:
         room, ways = self._room, len(self._counts)
         first = jnp.cumsum(self._counts) - self._counts
@@ -160,9 +161,9 @@ class _Exchange:
 # The number of rounds is data, and automatic differentiation cannot reverse such a loop.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _exchanged(
-    path: GroupedPath, x: _Tokens, gates: _Gates, matrices: Experts, choice: _Choice
+    path: GroupedPath, x: _Tokens, gates: _Gates, matrices: AnyExperts, choice: _Choice
 ) -> _Tokens:
-    exchange = _Exchange(choice, len(matrices[0]), path)
+    exchange = _Exchange(choice, len(matrices.down), path)
 
     def step(number: Array, total: Array) -> Array:
         return total + exchange.round(number, x, gates, matrices)
@@ -177,7 +178,7 @@ def _exchanged_forward(path: GroupedPath, *operands: Any) -> tuple[Array, Any]:
 
 def _exchanged_backward(path: GroupedPath, operands: Any, d_out: _Tokens) -> tuple[Any, ...]:
     x, gates, matrices, choice = operands
-    exchange = _Exchange(choice, len(matrices[0]), path)
+    exchange = _Exchange(choice, len(matrices.down), path)
 
     def step(number: Array, totals: Any) -> Any:
         _, pull = jax.vjp(functools.partial(exchange.round, number), x, gates, matrices)

@@ -22,11 +22,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 from numpy.typing import NDArray
 
+from whiffletree.engine.model import mxfp4
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hub import read_architecture
 from whiffletree.engine.model.layers.base import Weight
 from whiffletree.engine.model.params import base_table, check_divides, weight_table
+from whiffletree.engine.model.stored_layout import as_stored, read_part, stored_shape
 from whiffletree.engine.parallel import multihost, placement
 from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, STORAGE, sharding
 from whiffletree.proxy.errors import InputError
@@ -121,7 +123,7 @@ def reading(
             def read(index: Any) -> NDArray[Any]:
                 part, own = np.empty(where.shard_shape(shape), dtype), names[*index[:stacked], ...]
                 for at, name in np.ndenumerate(own):
-                    part[at] = tensors[name][index[stacked:]]
+                    part[at] = read_part(weight, tensors[name], index[stacked:])
                 return part
 
             return jax.make_array_from_callback(shape, where, read)
@@ -130,7 +132,8 @@ def reading(
 
 
 def _unused(stored: Iterable[str], architecture: Architecture) -> list[str]:
-    return sorted(set(stored).difference(*map(_names, base_table(architecture).values())))
+    used = {name for weight in base_table(architecture).values() for name in _names(weight)}
+    return sorted(name for name in stored if not {name, mxfp4.unpacked_name(name)} & used)
 
 
 def read_untrained(folder: Path) -> Tensors:
@@ -194,7 +197,8 @@ def fetch_layers(
     for layer in range(len(weight.blocks)) if weight.stacked else [None]:
         part = array if layer is None else _layer(array, layer, factors)
         values = np.ascontiguousarray(placement.fetched(part), jnp.dtype(dtype))
-        yield from values.reshape(-1, *weight.shape[weight.stacked :])
+        for tensor in values.reshape(-1, *weight.shape[weight.stacked :]):
+            yield as_stored(weight, tensor)
 
 
 @jax.jit
@@ -283,8 +287,9 @@ def _tensors(
 ) -> Iterator[dict[str, Any]]:
     with _files(folder, stem) as files:
         tensors = {name: file.get_slice(name) for name, file in files.items()}
+        tensors |= mxfp4.unpacked(tensors)
         for weight in table.values():
-            shape = list(weight.shape[weight.stacked :])
+            shape = stored_shape(weight)
             for name in _names(weight):
                 if name not in tensors or tensors[name].get_shape() != shape:
                     raise InputError(f"{folder}: the weights lack {name} of shape {shape}")

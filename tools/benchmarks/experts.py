@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from whiffletree.engine.kernels.experts import Experts
 from whiffletree.engine.kernels.grouped_matmul import GroupedPath
-from whiffletree.engine.kernels.moe_dispatch import Experts, grouped_path, moe_sharded
+from whiffletree.engine.kernels.moe_dispatch import grouped_path, moe_sharded
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.tools.benchmarks import gpu
 from whiffletree.tools.benchmarks.apart import apart

@@ -94,6 +94,11 @@ class Weight(NamedTuple):
     """The share of it that one token is multiplied with."""
     blocks: tuple[int, ...] = ()
     """Once it is stacked, the blocks that have it."""
+    stored_axes: tuple[tuple[int, ...], ...] = ()
+    """If the stored tensor is laid out otherwise: for each of its axes, those of ours in it.
+
+    A transposed matrix has `((1,), (0,))`. The leading axes that `{}` stands for are not counted.
+    """
 
     @property
     def stacked(self) -> int:

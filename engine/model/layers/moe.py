@@ -1,14 +1,16 @@
-"""A mixture of SwiGLU experts, whose routing in the sampler the trainer can replay."""
+"""A mixture of gated experts, whose routing in the sampler the trainer can replay."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int, UInt16
 
-from whiffletree.engine.kernels.moe_dispatch import Experts, moe_replicated, moe_sharded
+from whiffletree.engine.kernels.experts import AnyExperts, Experts, FusedExperts, Gating, swiglu
+from whiffletree.engine.kernels.moe_dispatch import moe_replicated, moe_sharded
 from whiffletree.engine.model.layers.base import (
     Cache,
     DecodeStep,
@@ -22,6 +24,11 @@ from whiffletree.engine.model.layers.base import (
     Weight,
 )
 from whiffletree.engine.parallel.mesh import EXPERT_STORAGE, STORAGE
+
+type Choice = Int[Array, "rows tokens k"]
+type Gates = Float[Array, "rows tokens k"]
+type Mix = Callable[[Hidden, Choice, Gates, AnyExperts], Hidden]
+"""Sums the outputs of each token's chosen experts, weighted by their gates."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +65,8 @@ class MoE(Layer):
             # Padding goes to no expert, since it would all crowd into the same ones.
             used = jnp.arange(x.shape[1]) < tree.nodes[:, None]
             choice = jnp.where(used[..., None], choice, self.experts)
-            return moe_sharded(x, choice, gates, _experts(w), tree.mesh)
+            mix = functools.partial(moe_sharded, mesh=tree.mesh)
+            return self._output(x, w, choice, gates, mix)
 
         return run
 
@@ -66,7 +74,8 @@ class MoE(Layer):
         def run(x: Hidden, w: LayerWeights, cache: Cache) -> tuple[Hidden, Cache]:
             choice, gates = self._route(x, w)
             wanted = jnp.where(step.used[..., None], choice, self.experts)
-            return moe_replicated(x, wanted, gates, _experts(w), step.mesh), {"routes": choice}
+            mix = functools.partial(moe_replicated, mesh=step.mesh)
+            return self._output(x, w, wanted, gates, mix), {"routes": choice}
 
         return run
 
@@ -78,9 +87,9 @@ class MoE(Layer):
 
     def _route(
         self, x: Hidden, w: LayerWeights, recorded: UInt16[Array, "rows tokens k"] | None = None
-    ) -> tuple[Int[Array, "rows tokens k"], Float[Array, "rows tokens k"]]:
+    ) -> tuple[Choice, Gates]:
         """Each token's experts and their gates. A valid record replaces the router's choice."""
-        logits = jnp.einsum("...d,ed->...e", x, w["router"], preferred_element_type=jnp.float32)
+        logits = self._logits(x, w)
         choice = jax.lax.top_k(jax.lax.stop_gradient(logits), self.experts_per_token)[1]
         if recorded is not None:
             choice = jnp.where((recorded < self.experts).all(-1, keepdims=True), recorded, choice)
@@ -91,6 +100,38 @@ class MoE(Layer):
         total = jax.nn.logsumexp(chosen if self.normalised_gates else logits, -1, keepdims=True)
         return choice, jnp.exp(chosen - total)
 
+    def _logits(self, x: Hidden, w: LayerWeights) -> Float[Array, "rows tokens experts"]:
+        return jnp.einsum("...d,ed->...e", x, w["router"], preferred_element_type=jnp.float32)
 
-def _experts(w: LayerWeights) -> Experts:
-    return Experts(w["expert_gate"], w["expert_up"], w["expert_down"])
+    def _output(self, x: Hidden, w: LayerWeights, choice: Choice, gates: Gates, mix: Mix) -> Hidden:
+        return mix(x, choice, gates, Experts(w["expert_gate"], w["expert_up"], w["expert_down"]))
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedMoE(MoE):
+    """For files that hold a layer's experts in two tensors: `gate_up_proj` and `down_proj`."""
+
+    gating: Gating = swiglu
+
+    def weights(self) -> dict[str, Weight]:
+        count, hidden, inner = self.experts, self.hidden_size, self.intermediate_size
+        weight = functools.partial(Weight, active_share=self.experts_per_token / count)
+        return {
+            "router": super().weights()["router"],
+            "expert_gate_up": weight(
+                "mlp.experts.gate_up_proj",
+                (count, 2, inner, hidden),
+                ("expert", None, "tensor", EXPERT_STORAGE),
+                stored_axes=((0,), (1, 2), (3,)),
+            ),
+            "expert_down": weight(
+                "mlp.experts.down_proj",
+                (count, hidden, inner),
+                ("expert", EXPERT_STORAGE, "tensor"),
+            ),
+        }
+
+    def _output(self, x: Hidden, w: LayerWeights, choice: Choice, gates: Gates, mix: Mix) -> Hidden:
+        bias = w.arrays.get("expert_gate_up_bias")
+        experts = FusedExperts(w["expert_gate_up"], w["expert_down"], bias, self.gating)
+        return mix(x, choice, gates, experts)

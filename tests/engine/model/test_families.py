@@ -25,7 +25,8 @@ from support import (
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.jobs.train import train
 from whiffletree.engine.kernels import grouped_matmul
-from whiffletree.engine.kernels.moe_dispatch import Experts, moe_sharded
+from whiffletree.engine.kernels.experts import Experts
+from whiffletree.engine.kernels.moe_dispatch import moe_sharded
 from whiffletree.engine.model.hf_io import abstract_decoder, load_decoder, random_decoder
 from whiffletree.engine.model.layers.moe import MoE
 from whiffletree.engine.model.layers.short_conv import ShortConv
