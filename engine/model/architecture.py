@@ -41,6 +41,8 @@ class Architecture:
     adapter: Adapter | None = None
     prefix: str = "model."
     """What the decoder's Hugging Face names begin with. Inside a vision wrapper it is longer."""
+    zero_centred_norms: bool = False
+    """Whether a norm scales by 1 + weight."""
 
     def __post_init__(self) -> None:
         # A layer finds its part of a token's routes by counting the layers that equal it.

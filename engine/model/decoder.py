@@ -93,7 +93,7 @@ class Decoder:
         x = pin(self._embed(pin(self.weight("embedding"), "tensor"), tokens), PACKS, "sequence")
         policy = _KEEP_ATTENTION if remat else _KEEP_PRODUCTS
         x = self._scan(jax.checkpoint(run, policy=policy, static_argnums=(0,)), x, self.weight)
-        return rms_norm(x, self.weight("final_norm"), a.norm_epsilon)
+        return rms_norm(x, self.weight("final_norm"), a.norm_epsilon, a.zero_centred_norms)
 
     def decode_step(
         self, tokens: Int[Array, "rows tokens"], step: Step, caches: Caches, matmul: Matmul
@@ -120,7 +120,7 @@ class Decoder:
         # The scans run over numbers, and `run` indexes the weights. Splitting the weights
         # between the scans suits a gradient, but here it would copy them in every call.
         x, caches, routes = self._scan(run, start, lambda name: jnp.arange(len(self.weight(name))))
-        hidden = rms_norm(x, self.weight("final_norm"), a.norm_epsilon)
+        hidden = rms_norm(x, self.weight("final_norm"), a.norm_epsilon, a.zero_centred_norms)
         return hidden, caches, routes.reshape(*tokens.shape, a.route_width)
 
     def _embed(
@@ -152,7 +152,8 @@ class Decoder:
         a = self.architecture
         scale = a.adapter.scale if a.adapter else None
         for layer, norm, index in zip(block, BLOCK_NORMS, arrays[_INDICES], strict=True):
-            yield layer, norm, LayerWeights(arrays, index, a.norm_epsilon, scale, matmul)
+            w = LayerWeights(arrays, index, a.norm_epsilon, scale, matmul, a.zero_centred_norms)
+            yield layer, norm, w
 
 
 def trainable[T](tree: T) -> T:

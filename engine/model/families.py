@@ -31,6 +31,7 @@ class Family(NamedTuple):
     """This family's names for modules, by the names that the layers and `params` give them."""
     read_as: str = ""
     """If transformers does not know this `model_type`, one whose defaults and checks suit it."""
+    zero_centred_norms: bool = False
 
 
 def _by_layer_type(**picks: Pick) -> Pick:
@@ -179,4 +180,5 @@ def architecture_from(fields: Mapping[str, Any], place: object = "config.json") 
         tied_embedding=whole.tie_word_embeddings,
         renamed_modules=tuple(family.renamed_modules.items()),
         prefix="model." if config is whole else "model.language_model.",
+        zero_centred_norms=family.zero_centred_norms,
     )

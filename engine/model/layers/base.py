@@ -139,8 +139,13 @@ def times_transposed(
 
 
 def rms_norm(
-    x: Float[Array, "*batch size"], scale: Float[Array, " size"], epsilon: float
+    x: Float[Array, "*batch size"],
+    scale: Float[Array, " size"],
+    epsilon: float,
+    zero_centred: bool = False,
 ) -> Float[Array, "*batch size"]:
+    if zero_centred:
+        scale = 1 + scale.astype(jnp.float32)
     wide = x.astype(jnp.float32)
     wide *= jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + epsilon)
     return (wide * scale).astype(x.dtype)
@@ -156,6 +161,7 @@ class LayerWeights:
     norm_epsilon: float
     lora_scale: float | None
     matmul: Matmul
+    zero_centred_norms: bool = False
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
@@ -168,7 +174,7 @@ class LayerWeights:
         return y + self[f"{name}_bias"] if f"{name}_bias" in self.arrays else y
 
     def norm(self, name: str, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        return rms_norm(x, self[name], self.norm_epsilon)
+        return rms_norm(x, self[name], self.norm_epsilon, self.zero_centred_norms)
 
 
 class Tree(NamedTuple):
