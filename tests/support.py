@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from whiffletree.engine.kernels.attention_types import PLAIN
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.layers.attention import Attention
 from whiffletree.engine.model.layers.mlp import MLP
@@ -147,6 +148,22 @@ def every_expert(x, choice, gates, experts):
     return (outputs * share[..., None]).sum(-2)
 
 
+def plain_attention(q, k, v, visible, depth, scoring=PLAIN, sinks=None):
+    """`visible` is [rows, queries, keys] without the window, and `depth` is [rows, tokens]."""
+    k, v = (each.repeat(q.shape[2] // k.shape[2], 2) for each in (k, v))
+    scores = jnp.einsum("rqhd,rkhd->rhqk", q, k) * (scoring.scale or q.shape[-1] ** -0.5)
+    if scoring.cap:
+        scores = scoring.cap * jnp.tanh(scores / scoring.cap)
+    if scoring.window:
+        visible &= depth[:, :, None] - depth[:, None] < scoring.window
+    scores = jnp.where(visible[:, None], scores, -jnp.inf)
+    if sinks is not None:
+        scores = jnp.concat(
+            [scores, jnp.zeros_like(scores[..., :1]) + sinks[:, None, None]], axis=-1
+        )
+    return jnp.einsum("rhqk,rkhd->rqhd", jax.nn.softmax(scores)[..., : k.shape[1]], v)
+
+
 def plain_hidden(model, tokens, routes=None):
     """Of ordinary sequences, with none of the engine's layers. `routes` fixes the experts."""
     taken, routes = collections.Counter(), iter(routes or ())
@@ -161,10 +178,11 @@ def plain_hidden(model, tokens, routes=None):
     def norm(x, scale):
         return scale * x / jnp.sqrt((x * x).mean(-1, keepdims=True) + a.norm_epsilon)
 
-    def rotate(x, frequencies):
-        turn = np.exp(1j * np.outer(np.arange(x.shape[1]), frequencies))[:, None]
-        turned = jax.lax.complex(*jnp.split(x, 2, -1)) * turn
-        return jnp.concat([turned.real, turned.imag], axis=-1)
+    def rotate(x, layer):
+        turn = np.exp(1j * np.outer(np.arange(x.shape[1]), layer.rope_frequencies))[:, None]
+        x, rest = jnp.split(x, [2 * turn.shape[-1]], -1)
+        turned = jax.lax.complex(*jnp.split(x, 2, -1)) * turn * layer.rope_scale
+        return jnp.concat([turned.real, turned.imag, rest], axis=-1)
 
     def apply(layer, x):
         match layer:
@@ -172,8 +190,10 @@ def plain_hidden(model, tokens, routes=None):
                 q, k, v = (linear(n, x).reshape(*tokens.shape, -1, layer.head_dim) for n in "qkv")
                 if layer.qk_norm:
                     q, k = norm(q, weight("q_norm")), norm(k, weight("k_norm"))
-                q, k = (rotate(each, layer.rope_frequencies) for each in (q, k))
-                attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+                q, k = (rotate(each, layer) for each in (q, k))
+                depth, sinks = np.arange(q.shape[1])[None], weight("sinks") if layer.sinks else None
+                causal = depth[:, :, None] >= depth[:, None]
+                attended = plain_attention(q, k, v, causal, depth, layer.scoring, sinks)
                 return linear("o", attended.reshape(*tokens.shape, -1))
             case ShortConv(kernel_size=size):
                 before, after, x = jnp.split(linear("conv_in", x), 3, -1)

@@ -1,11 +1,12 @@
 """Tree attention in plain XLA, one (query block, key block) pair at a time, for any device.
 
-In depth-first order, the queries that see a key block form one contiguous range. So two nested
-loops with dynamic bounds visit exactly the live pairs, and need no list of them.
+Two nested loops with dynamic bounds visit exactly the live pairs, so a new tree needs no new
+compilation.
 """
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +14,30 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from whiffletree.engine.kernels.attention_types import Keys, Queries, SubtreeEnd
+from whiffletree.engine.kernels.attention_types import Attended, Keys, Queries, Scoring, SubtreeEnd
+from whiffletree.engine.kernels.block_sparsity import ByBlock, depths, listed, live_pairs
 
 type _Blocks = Float[Array, "blocks kv_heads rows dim"]
-type _Ends = Int[Array, "blocks block"]
 type _Index = Int[Array, ""]
 _Totals = tuple[Array, Array, Array]
-_Saved = tuple[Array, Array, Array, Array, Array, Array]
+_Saved = tuple[Array, Array, Array, "Blocks", Array, Array]
+
+
+class Blocks(NamedTuple):
+    """A tree as the kernel reads it. All equal layers share it."""
+
+    subtree_end: ByBlock
+    depth: ByBlock | None
+    """Only a window needs it."""
+    readers: Int[Array, "key_blocks query_blocks"]
+    """For each key block, the query blocks that see it come first."""
+    reader_count: Int[Array, " key_blocks"]
+
+
+def blocks_of(block: int, window: int | None, subtree_end: SubtreeEnd) -> Blocks:
+    """`block` must divide the number of tokens."""
+    ends = subtree_end.reshape(-1, block)
+    return Blocks(ends, depths(ends) if window else None, *listed(live_pairs(ends, window).T))
 
 
 def _to_blocks(x: Queries, block: int, kv_heads: int) -> _Blocks:
@@ -29,10 +47,10 @@ def _to_blocks(x: Queries, block: int, kv_heads: int) -> _Blocks:
     return x.transpose(0, 2, 3, 1, 4).reshape(tokens // block, kv_heads, -1, dim)
 
 
-def _from_blocks(x: _Blocks, like: Queries) -> Queries:
+def _from_blocks(x: _Blocks, tokens: int) -> Queries:
     blocks, kv_heads, _, dim = x.shape
-    x = x.astype(like.dtype).reshape(blocks, kv_heads, -1, len(like) // blocks, dim)
-    return x.transpose(0, 3, 1, 2, 4).reshape(like.shape)
+    x = x.reshape(blocks, kv_heads, -1, tokens // blocks, dim)
+    return x.transpose(0, 3, 1, 2, 4).reshape(tokens, -1, dim)
 
 
 def _block(x: Array, index: _Index) -> Array:
@@ -55,41 +73,44 @@ def _product(subscripts: str, a: Array, b: Array) -> Array:
 
 
 def _scores(
-    q: _Blocks, k: _Blocks, ends: _Ends, i: _Index, j: _Index
+    scoring: Scoring, q: _Blocks, k: _Blocks, tree: Blocks, i: _Index, j: _Index
 ) -> Float[Array, "kv_heads rows keys"]:
     """Query block i against key block j, with -inf where a key is hidden."""
     _, _, rows, dim = q.shape
-    block = ends.shape[1]
+    block = tree.subtree_end.shape[1]
     query = i * block + jnp.arange(rows)[:, None] % block
     key = j * block + jnp.arange(block)
-    scores = _product("hqd,hkd->hqk", _block(q, i), _block(k, j)) * dim**-0.5
-    return jnp.where((key <= query) & (query < _block(ends, j)), scores, -jnp.inf)
+    scores = _product("hqd,hkd->hqk", _block(q, i), _block(k, j)) * scoring.scale_for(dim)
+    visible = (key <= query) & (query < _block(tree.subtree_end, j))
+    if tree.depth is not None:
+        query_depth = jnp.tile(_block(tree.depth, i), rows // block)[:, None]
+        visible &= query_depth - _block(tree.depth, j) < scoring.window
+    return jnp.where(visible, scoring.capped(scores), -jnp.inf)
 
 
 def _fold_live_pairs(
-    visit: Callable[[_Index, _Index, _Totals], _Totals], ends: _Ends, totals: _Totals
+    visit: Callable[[_Index, _Index, _Totals], _Totals], tree: Blocks, totals: _Totals
 ) -> _Totals:
     """Calls `visit(i, j, totals)` wherever query block i sees some key of block j."""
-    blocks, block = ends.shape
-    stops = (ends.max(1) + block - 1) // block
 
     def visit_key_block(j: _Index, totals: _Totals) -> _Totals:
-        totals = lax.fori_loop(j, _block(stops, j), lambda i, totals: visit(i, j, totals), totals)
+        readers, count = _block(tree.readers, j), _block(tree.reader_count, j)
+        totals = lax.fori_loop(
+            0, count, lambda n, so_far: visit(_block(readers, n), j, so_far), totals
+        )
         return totals
 
-    totals = lax.fori_loop(0, blocks, visit_key_block, totals)
+    totals = lax.fori_loop(0, len(tree.readers), visit_key_block, totals)
     return totals
 
 
-def _forward(
-    block: int, q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd
-) -> tuple[Queries, Float[Array, "blocks kv_heads rows 1"]]:
+def _forward(scoring: Scoring, q: Queries, k: Keys, v: Keys, tree: Blocks) -> Attended:
+    block = tree.subtree_end.shape[1]
     queries, keys, values = (_to_blocks(x, block, k.shape[1]) for x in (q, k, v))
-    ends = subtree_end.reshape(-1, block)
 
     def visit(i: _Index, j: _Index, totals: _Totals) -> _Totals:
         out, peak, mass = totals
-        scores = _scores(queries, keys, ends, i, j)
+        scores = _scores(scoring, queries, keys, tree, i, j)
         new_peak = jnp.maximum(_block(peak, i), scores.max(-1, keepdims=True))
         decay = jnp.exp(_block(peak, i) - new_peak)
         p = jnp.exp(scores - new_peak)
@@ -100,36 +121,37 @@ def _forward(
     out = jnp.zeros(queries.shape, jnp.float32)
     mass = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     peak = jnp.full_like(mass, -1e30)  # finite, as a row may see no key of its first block
-    out, peak, mass = _fold_live_pairs(visit, ends, (out, peak, mass))
-    return _from_blocks(out / mass, q), peak + jnp.log(mass)
+    out, peak, mass = _fold_live_pairs(visit, tree, (out, peak, mass))
+    lse = _from_blocks(peak + jnp.log(mass), len(q))[..., 0]
+    return _from_blocks(out / mass, len(q)).astype(q.dtype), lse
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend(block: int, q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd) -> Queries:
-    """`block` must divide the number of tokens."""
-    return _forward(block, q, k, v, subtree_end)[0]
+def attend(scoring: Scoring, q: Queries, k: Keys, v: Keys, tree: Blocks) -> Attended:
+    return _forward(scoring, q, k, v, tree)
 
 
-def _save(
-    block: int, q: Queries, k: Keys, v: Keys, subtree_end: SubtreeEnd
-) -> tuple[Queries, _Saved]:
-    out, lse = checkpoint_name(_forward(block, q, k, v, subtree_end), "attention")
-    return out, (q, k, v, subtree_end, out, lse)
+def _save(scoring: Scoring, q: Queries, k: Keys, v: Keys, tree: Blocks) -> tuple[Attended, _Saved]:
+    out, lse = checkpoint_name(_forward(scoring, q, k, v, tree), "attention")
+    return (out, lse), (q, k, v, tree, out, lse)
 
 
-def _backward(block: int, saved: _Saved, d_out: Queries) -> tuple[Queries, Keys, Keys, None]:
-    q, k, v, subtree_end, out, lse = saved
-    delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
-    queries, keys, values, d_outs, deltas = (
-        _to_blocks(x, block, k.shape[1]) for x in (q, k, v, d_out, delta)
+def _backward(
+    scoring: Scoring, saved: _Saved, cotangents: Attended
+) -> tuple[Queries, Keys, Keys, None]:
+    (q, k, v, tree, out, lse), (d_out, d_lse) = saved, cotangents
+    delta = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True) - d_lse[..., None]
+    block = tree.subtree_end.shape[1]
+    queries, keys, values, d_outs, deltas, lses = (
+        _to_blocks(x, block, k.shape[1]) for x in (q, k, v, d_out, delta, lse[..., None])
     )
-    ends = subtree_end.reshape(-1, block)
 
     def visit(i: _Index, j: _Index, totals: _Totals) -> _Totals:
         dq, dk, dv = totals
-        p = jnp.exp(_scores(queries, keys, ends, i, j) - _block(lse, i))
+        scores = _scores(scoring, queries, keys, tree, i, j)
+        p = jnp.exp(scores - _block(lses, i))
         dp = _product("hqd,hkd->hqk", _block(d_outs, i), _block(values, j))
-        ds = p * (dp - _block(deltas, i))
+        ds = scoring.through_cap(p * (dp - _block(deltas, i)), scores)
         return (
             _add(dq, i, _product("hqk,hkd->hqd", ds, _block(keys, j))),
             _add(dk, j, _product("hqk,hqd->hkd", ds, _block(queries, i))),
@@ -137,9 +159,10 @@ def _backward(block: int, saved: _Saved, d_out: Queries) -> tuple[Queries, Keys,
         )
 
     dq, dk, dv = (jnp.zeros(x.shape, jnp.float32) for x in (queries, keys, values))
-    dq, dk, dv = _fold_live_pairs(visit, ends, (dq, dk, dv))
-    scale = q.shape[-1] ** -0.5
-    return _from_blocks(dq * scale, q), _from_blocks(dk * scale, k), _from_blocks(dv, v), None
+    dq, dk, dv = _fold_live_pairs(visit, tree, (dq, dk, dv))
+    scale = scoring.scale_for(q.shape[-1])
+    dq, dk, dv = (_from_blocks(x.astype(q.dtype), len(q)) for x in (dq * scale, dk * scale, dv))
+    return dq, dk, dv, None
 
 
 attend.defvjp(_save, _backward)

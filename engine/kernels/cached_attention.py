@@ -13,10 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from whiffletree.engine.kernels.attention_types import PLAIN, Scoring
+
 type _Ints = Array | np.ndarray
 type _Sums = tuple[Array, Array, Array]
 """Weighted values, their weights, and the power of two by which both are to be multiplied."""
 _LOWEST = -(2.0**20)
+_LOG2E = math.log2(math.e)
 
 
 class Reads(NamedTuple):
@@ -38,6 +41,22 @@ class AttentionPlan(NamedTuple):
     reads: tuple[Reads, ...]
 
 
+def within_window(
+    plan: AttentionPlan, positions: Int[Array, "rows tokens"], window: int
+) -> AttentionPlan:
+    """The plan without the reads of blocks that lie wholly before their rows' windows."""
+
+    def kept(reads: Reads) -> Reads:
+        block, rows = jnp.ravel(reads.block), jnp.reshape(reads.rows, (reads.block.size, -1))
+        last_key = jnp.asarray(plan.starts)[block] + plan.slots.shape[1] - 1
+        gap = positions[:, 0].at[rows].get(mode="clip") - last_key[:, None]
+        live = ((rows < len(positions)) & (gap < window)).any(1)
+        order = jnp.argsort(~live, stable=True).reshape(reads.block.shape)
+        return Reads(block[order], rows[order], -(-live.sum() // order.shape[1]))
+
+    return plan._replace(reads=tuple(map(kept, plan.reads)))
+
+
 def cached_attention(
     q: Float[Array, "rows tokens heads dim"],
     keys: Float[Array, "layers kv_heads slots dim"],
@@ -45,6 +64,8 @@ def cached_attention(
     layer: Int[Array, ""],
     positions: Int[Array, "rows tokens"],
     plan: AttentionPlan,
+    scoring: Scoring = PLAIN,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "rows tokens heads dim"]:
     (rows, count, _, dim), kv_heads = q.shape, keys.shape[1]
     grouped = q.reshape(rows, count, kv_heads, -1, dim).swapaxes(1, 2)
@@ -56,9 +77,14 @@ def cached_attention(
         at = layer, jnp.arange(kv_heads)[:, None], slots[:, None]
         k, v = (cache.at[at].get(mode="promise_in_bounds") for cache in (keys, values))
         queries = grouped.at[readers].get(mode="clip").swapaxes(1, 2)
-        scores = wide("bhstgd,bhkd->bhstgk", queries, k) * (math.log2(math.e) / math.sqrt(dim))
+        scores = wide("bhstgd,bhkd->bhstgk", queries, k)
+        scale = scoring.scale_for(dim)
+        scores = (
+            scoring.capped(scores * scale) * _LOG2E if scoring.cap else scores * (scale * _LOG2E)
+        )
         reach = positions.at[readers].get(mode="clip") - starts[:, None, None]
-        visible = jnp.arange(slots.shape[1]) <= reach[:, None, :, :, None, None]
+        gap = reach[:, None, :, :, None, None] - jnp.arange(slots.shape[1])
+        visible = (gap >= 0) & (gap < scoring.window) if scoring.window else gap >= 0
         scores = jnp.where(visible, scores, -jnp.inf)
         power = jnp.ceil(jnp.maximum(scores.max(-1, keepdims=True), _LOWEST))
         weights = jnp.exp2(scores - power)
@@ -68,6 +94,9 @@ def cached_attention(
 
     zeros = jnp.zeros(grouped.shape, jnp.float32)
     sums = zeros, zeros[..., :1], zeros[..., :1] + _LOWEST
+    if sinks is not None:
+        logit = sinks.astype(jnp.float32).reshape(kv_heads, 1, -1, 1) * _LOG2E
+        sums = zeros, sums[1] + jnp.exp2(logit - jnp.ceil(logit)), sums[1] + jnp.ceil(logit)
     for reads in plan.reads:
         sums = jax.lax.fori_loop(0, reads.batches, functools.partial(add, reads), sums)
     mixed = sums[0] / jnp.where(sums[1] == 0, 1, sums[1])  # a padding row reads nothing

@@ -53,6 +53,8 @@ def _attention(
     head_dim = getattr(config, "head_dim", None) or hidden_size // heads
     if biased is None:
         biased = ("q", "k", "v", "o") if config.attention_bias else ()
+    if config.rope_parameters["rope_type"] == "yarn":
+        raise InputError("the rotary scaling yarn is not supported")
     rope = rope_frequencies(config.rope_parameters, head_dim)
     kv_heads = config.num_key_value_heads
     return Attention(hidden_size, heads, kv_heads, head_dim, rope, qk_norm, biased)

@@ -12,8 +12,11 @@ import pytest
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+from support import plain_attention
 
 from whiffletree.engine.kernels import attention_xla
+from whiffletree.engine.kernels.attention_types import PLAIN, Scoring
+from whiffletree.engine.kernels.block_sparsity import live_pairs
 from whiffletree.engine.kernels.tree_attention import (
     TILE,
     AttentionPath,
@@ -43,6 +46,26 @@ def dense(q: Array, k: Array, v: Array, subtree_end: Array) -> Array:
     mask = (key <= query) & (query < subtree_end[:, None, None])
     with jax.default_matmul_precision("highest"):
         return jax.nn.dot_product_attention(q, k, v, mask=mask)
+
+
+def ancestry(subtree_end: Array) -> tuple[Array, Array]:
+    """Which keys each query sees with no window, and each token's depth."""
+    key = np.arange(subtree_end.shape[1])
+    visible = (key <= key[:, None]) & (key[:, None] < subtree_end[:, None])
+    return visible, visible.sum(2) - 1
+
+
+def with_options(path: AttentionPath | None, scoring: Scoring) -> Any:
+    """With no path, dense attention. The sinks are taken from q, so dq checks their gradient."""
+
+    def attend(q: Array, k: Array, v: Array, subtree_end: Array) -> Array:
+        sinks = q[0, 0, :, 0].astype(jnp.float32) + 2
+        if path is None:
+            wide = (x.astype(jnp.float32) for x in (q, k, v))
+            return plain_attention(*wide, *ancestry(subtree_end), scoring, sinks).astype(q.dtype)
+        return attention(path)(q, k, v, subtree_end, scoring=scoring, sinks=sinks)
+
+    return with_gradients(attend)
 
 
 def with_gradients(attend: Attend) -> Any:
@@ -108,9 +131,33 @@ def test_output_and_gradients_equal_dense_attention(
         assert_close(got, want, TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("path", ["xla"])
+def test_a_window_sinks_and_a_cap_equal_dense_attention(path: AttentionPath) -> None:
+    scoring, inputs = Scoring(window=150, scale=0.4, cap=3.0), operands(9 * TILE, 2, 1)
+    ours, reference = with_options(path, scoring), with_options(None, scoring)
+    for fork_rate, padding in [(0, 0), (0.003, 20), (0.9, 3)]:
+        subtree_end = random_forests(9 * TILE, fork_rate, padding=padding)
+        want = reference(*inputs, subtree_end)
+        assert_close(ours(*inputs, subtree_end), want, TOLERANCE[jnp.float32])
+
+
+@pytest.mark.parametrize("window", [None, 1, 9, 40])
+def test_exactly_the_pairs_of_blocks_with_a_visible_key_are_live(window: int | None) -> None:
+    subtree_end = np.asarray(random_forests(512, 0.02, packs=16, padding=11))
+    visible, depth = ancestry(subtree_end)
+    visible &= depth[:, :, None] - depth[:, None] < (window or 512)
+    found = jax.jit(jax.vmap(lambda ends: live_pairs(ends.reshape(64, 8), window)))(subtree_end)
+    np.testing.assert_array_equal(found, visible.reshape(16, 64, 8, 64, 8).any((2, 4)))
+
+
 def test_the_larger_blocks_of_accelerators_give_the_same_result() -> None:
     inputs = *operands(1024), random_forests(1024, 0.004, padding=20)
-    ours = with_gradients(jax.vmap(functools.partial(attention_xla.attend, 512)))
+
+    def attend(q: Array, k: Array, v: Array, subtree_end: Array) -> Array:
+        blocks = attention_xla.blocks_of(512, None, subtree_end)
+        return attention_xla.attend(PLAIN, q, k, v, blocks)[0]
+
+    ours = with_gradients(jax.vmap(attend))
     assert_close(ours(*inputs), with_gradients(dense)(*inputs), TOLERANCE[jnp.float32])
 
 
@@ -152,6 +199,13 @@ def test_blocks_that_see_nothing_of_each_other_are_never_multiplied() -> None:
     two_chains = jnp.repeat(jnp.array([[TILE, 2 * TILE]]), TILE, axis=1)
     for result in with_gradients(attention("xla"))(*poisoned, two_chains):
         assert np.isfinite(result[:, TILE:]).all()
+
+
+def test_blocks_outside_a_window_are_never_multiplied() -> None:
+    poisoned = [x.at[:, :TILE].set(jnp.nan) for x in operands(4 * TILE)]
+    attend = functools.partial(attention("xla"), scoring=Scoring(window=TILE + 1))
+    for result in with_gradients(attend)(*poisoned, random_forests(4 * TILE, 0)):
+        assert np.isfinite(result[:, 2 * TILE :]).all()
 
 
 def test_memory_is_far_below_that_of_one_square_mask() -> None:

@@ -1,4 +1,4 @@
-"""Mixtures of experts and short convolutions: on trees, on meshes and in the sampler."""
+"""Mixtures of experts, short convolutions and windows: on trees, on meshes and in the sampler."""
 
 import asyncio
 import dataclasses
@@ -25,6 +25,7 @@ from support import (
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.jobs.train import train
 from whiffletree.engine.kernels import grouped_matmul
+from whiffletree.engine.kernels.attention_types import Scoring
 from whiffletree.engine.kernels.experts import Experts
 from whiffletree.engine.kernels.moe_dispatch import moe_sharded
 from whiffletree.engine.model.hf_io import abstract_decoder, load_decoder, random_decoder
@@ -51,6 +52,10 @@ HYBRID = small((CONV, DENSE_MLP), (CONV, DENSE_MLP), (ATTENTION, DENSE_MLP))
 # Unequal layers that share stacks of weights, each with a cache of its own.
 OTHER_ROPE = dataclasses.replace(ATTENTION, rope_frequencies=(0.7, 0.2, 0.05, 0.01), qk_norm=False)
 MIXED = small(*[(OTHER_ROPE, DENSE_MLP), MOE.blocks[0]] * 2, (CONV, DENSE_MLP))
+SLIDING = dataclasses.replace(
+    ATTENTION, rope_frequencies=(1, 0.1), rope_scale=1.2, scoring=Scoring(7, 0.6, 2.0), sinks=True
+)
+WINDOWED = small((SLIDING, DENSE_MLP), (ATTENTION, DENSE_MLP))
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
@@ -99,6 +104,8 @@ def assert_close(ours, expected, tolerance=2e-5):
         (MOE, "expert=2,sequence=2,tensor=2", 256),
         (HYBRID, "fsdp=2,sequence=2,tensor=2", 256),
         pytest.param(MOE, "data=2,fsdp=2,expert=2", 128, marks=pytest.mark.slow),
+        pytest.param(WINDOWED, "fsdp=2,sequence=2,tensor=2", 256, marks=pytest.mark.slow),
+        pytest.param(WINDOWED, "data=1", 128, marks=pytest.mark.slow),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -187,6 +194,7 @@ def test_experts_cost_about_what_the_chosen_ones_must_and_lower_for_a_gpu():
         (MOE, "expert=2,tensor=2"),
         (HYBRID, "data=1"),
         pytest.param(MIXED, "data=1", marks=pytest.mark.slow),
+        pytest.param(WINDOWED, "tensor=2", marks=pytest.mark.slow),
         pytest.param(HYBRID, "fsdp=2,tensor=2", marks=pytest.mark.slow),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
