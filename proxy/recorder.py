@@ -21,7 +21,6 @@ from whiffletree.proxy.chat import (
     Role,
 )
 from whiffletree.proxy.clock import Clock
-from whiffletree.proxy.rendering.parser import split_reasoning
 from whiffletree.proxy.rendering.renderer import Renderer
 from whiffletree.proxy.roles import Marker, purpose_of
 from whiffletree.proxy.sampler import Sample, Sampler, SampleRequest, Span, derive_seed
@@ -171,7 +170,7 @@ class Recorder:
             "end_of_turn" if sample.ids[-1] in self._renderer.stop_ids else "length"
         )
         text = self._renderer.reply_text(prompt.ids, sample.ids)
-        answer = split_reasoning(text)[1]
+        answer = self._renderer.answer(text)
         start = len(text) - len(answer)
         stop = min((s for s in request.stop if s in answer), key=answer.index, default=None)
         if stop:

@@ -37,10 +37,10 @@ class EstimatingRenderer(Renderer):
     ) -> list[int]:
         return [_NO_ID] * _estimate(messages, tools)
 
-    def continuation(
-        self, last_sampled: int, messages: Sequence[Message], thinking: bool | None = None
+    def spliced(
+        self, sampled: list[int], messages: Sequence[Message], thinking: bool | None = None
     ) -> list[int]:
-        return self.prompt(messages)
+        return sampled + self.prompt(messages[1:])
 
 
 class Relay(Recorder):

@@ -59,10 +59,8 @@ class Splicer:
         base = self._longest_echo(request, tools, histories)
         known = len(base.reasoning) if base else 0
         if base:
-            last, added = base.call.sampled_ids[-1], request.messages[known:]
-            tail = self._renderer.continuation(last, added, request.thinking)
-            # The brackets copy the long list once.
-            ids = base.call.prompt_ids + (base.call.sampled_ids + tail)
+            sampled, added = base.call.sampled_ids, request.messages[known - 1 :]
+            ids = base.call.prompt_ids + self._renderer.spliced(sampled, added, request.thinking)
         else:
             ids = self._renderer.prompt(request.messages, request.tools, request.thinking)
         carries_on = base is not None and not base.continued

@@ -4,7 +4,7 @@ import copy
 import itertools
 import re
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,15 +12,14 @@ from msgspec.structs import replace
 
 from whiffletree.proxy.chat import Message, Tool, ToolCall
 from whiffletree.proxy.errors import InputError
-from whiffletree.proxy.rendering.parser import read_reply
+from whiffletree.proxy.rendering.parser import read_reply, split_reasoning
 from whiffletree.proxy.rendering.templates import (
     CHATML,
     QUESTION,
-    REPLY,
     TemplateChoice,
     choose_template,
 )
-from whiffletree.proxy.rendering.tool_formats import JSON, LLAMA
+from whiffletree.proxy.rendering.tool_formats import HARMONY, JSON, LLAMA
 
 __all__ = ["CHATML", "Renderer"]
 
@@ -59,14 +58,18 @@ class Renderer:
         self._any_markup = _any_of(markup)
         self._cuts = _cuts(added)
         self.forget()
-        late = Message("system", "<a late instruction>")
-        self._late_system = late.content in self._template.shown(QUESTION, REPLY, late)
-        self.end_of_turn = self._encode(self._template.after_reply([QUESTION]))[0]
-        if self.end_of_turn not in self._markup.get_added_tokens_decoder():
+        self._late_system = self._template.takes_late_system()
+        between = self._template.after_reply([QUESTION])
+        # In Harmony the token between turns also ends the reasoning, so it stops nothing.
+        endings = [] if self._format is HARMONY else [between]
+        endings += filter(None, [self._template.ending(), self._format.end])
+        self._endings = [*dict.fromkeys(self._encode(each)[0] for each in endings)]
+        self.end_of_turn = self._endings[0]
+        if not self._markup.get_added_tokens_decoder().keys() >= {*self._endings}:
             raise InputError("the model's chat template does not end a turn with an added token")
         # Llama 3 may end a call with a token of its own.
         end_of_call = self._markup.token_to_id("<|eom_id|>") if self._format is LLAMA else None
-        ends = {self.end_of_turn, end_of_call, tokenizer.eos_token_id, *stop_ids}
+        ends = {*self._endings, end_of_call, tokenizer.eos_token_id, *stop_ids}
         self.stop_ids = frozenset(each for each in ends if each is not None)
 
     @classmethod
@@ -105,18 +108,41 @@ class Renderer:
         self._remembered: dict[str, list[int]] = {}
         self._remembered_characters = 0
 
-    def continuation(
-        self, last_sampled: int, messages: Sequence[Message], thinking: bool | None = None
+    def spliced(
+        self, sampled: list[int], messages: Sequence[Message], thinking: bool | None = None
     ) -> list[int]:
-        """What comes between a sampled reply and the next one, given the messages between."""
+        """A sampled reply and what leads to the next. The first message is that reply's echo."""
+        echo, *following = messages
+        # A template with several endings chooses one by what follows, so its choice replaces the
+        # sampled one. That token stays in the tree as a leaf, and is trained.
+        if len(self._endings) > 1 and sampled[-1] in self.stop_ids:
+            return sampled[:-1] + self.continuation(None, following, thinking, echo.tool_calls)
+        return sampled + self.continuation(sampled[-1], following, thinking, echo.tool_calls)
+
+    def continuation(
+        self,
+        last_sampled: int | None,
+        messages: Sequence[Message],
+        thinking: bool | None = None,
+        calls: Sequence[ToolCall] = (),
+    ) -> list[int]:
+        """What comes between a reply with these calls and the next, given the messages between."""
         following = self._prepared((QUESTION, *messages))[1:]
-        ids = self._encode(self._template.after_reply(following, thinking))
+        named = [ToolCall(_shielded(each.name, self._special), {}, each.id) for each in calls]
+        ids = self._encode(self._template.after_reply(following, thinking, named))
         return ids[1:] if last_sampled in self.stop_ids else ids
 
-    def reply_ids(self, reply: Message) -> list[int]:
+    def reply_ids(self, reply: Message, after_result: bool = False) -> list[int]:
         """The ids that a model would sample to give this reply."""
-        ids = self._encode(self._template.sampled(self._as_text(reply)))
-        return ids[: ids.index(self.end_of_turn) + 1]
+        ids = self._encode(self._template.sampled(self._as_text(reply), after_result))
+        return ids[: next(at for at, each in enumerate(ids) if each in self._endings) + 1]
+
+    def script_ids(self, replies: Iterable[Message]) -> Iterator[list[int]]:
+        """The ids of each reply in turn, given that calls are answered by their results."""
+        after_result = False
+        for reply in replies:
+            yield self.reply_ids(reply, after_result)
+            after_result = bool(reply.tool_calls)
 
     def text(self, ids: Sequence[int]) -> str:
         return str(self._markup.decode(list(ids), skip_special_tokens=False))
@@ -124,7 +150,14 @@ class Renderer:
     def reply_text(self, prompt_ids: Sequence[int], sampled_ids: Sequence[int]) -> str:
         text = self.text(sampled_ids[:-1] if sampled_ids[-1] in self.stop_ids else sampled_ids)
         # Some templates open the reasoning themselves.
-        return "<think>" + text if self.text(prompt_ids[-8:]).rstrip().endswith("<think>") else text
+        start = self._format.reasoning_start
+        return (
+            start + text if self.text(prompt_ids[-16:]).rstrip().endswith(start.strip()) else text
+        )
+
+    def answer(self, text: str) -> str:
+        """The end of a reply's text that follows its reasoning."""
+        return split_reasoning(text, self._format)[1]
 
     def parse_reply(self, text: str, tools: Sequence[Tool]) -> Message:
         """Never fails. With no tools on offer, what looks like a call is text."""
@@ -150,7 +183,7 @@ class Renderer:
         texts, calls = [message.content], []
         for call in message.tool_calls:
             if isinstance(call.arguments, dict) or self._format == JSON:
-                calls.append(ToolCall(*_shielded([call.name, call.arguments], markup)))
+                calls.append(ToolCall(*_shielded([call.name, call.arguments], markup), id=call.id))
             else:  # these formats have no place for arguments that do not parse
                 texts.append(f"{call.name}({call.arguments})")
         content, reasoning = _shielded(["\n".join(filter(None, texts)), message.reasoning], markup)

@@ -16,19 +16,42 @@ import msgspec
 from whiffletree.proxy.chat import Message, Refusal, Tool, ToolCall
 from whiffletree.proxy.errors import InputError
 from whiffletree.proxy.rendering.parser import read_reply
-from whiffletree.proxy.rendering.tool_formats import FORMATS, JSON, LLAMA, PYTHON, CallFormat
+from whiffletree.proxy.rendering.tool_formats import (
+    FORMATS,
+    GEMMA,
+    HARMONY,
+    JSON,
+    LLAMA,
+    MISTRAL,
+    OLMO,
+    PYTHON,
+    CallFormat,
+)
 
 type TemplateChoice = Literal["auto", "chatml"]
 
-CHATML, _PYTHON_CALLS, _LLAMA_CALLS, _TURN_BY_TURN = (
-    resources.files("whiffletree.proxy.rendering").joinpath(f"{name}.jinja").read_text("utf-8")
-    for name in ("chatml", "python_calls", "llama_calls", "turn_by_turn")
-)
+
+def _jinja(name: str) -> str:
+    return resources.files(__package__).joinpath(f"{name}.jinja").read_text("utf-8")
+
+
+CHATML, _MESSAGE_BY_MESSAGE = _jinja("chatml"), _jinja("message_by_message")
+_NAMING_CALLS = {
+    "<|channel|>commentary": (HARMONY, "harmony_messages"),
+    "<|tool_call>call:": (GEMMA, "gemma_messages"),
+    '"call_id": "': (MISTRAL, "mistral_messages"),
+}
+"""Templates in which a result names its call: a text to know each by, its format and its macros."""
 QUESTION, REPLY = Message("user", "question"), Message("assistant", "<the sampled reply>")
 _NO_THINKING = "{%- set enable_thinking = enable_thinking | default(false) -%}"
+_THINKS = (
+    "{%- set enable_thinking = enable_thinking | default(true) -%}"
+    '{%- set wt_question = {"role": "user", "content": "question"} -%}'
+)
 _TOOL_WORDS = re.compile(r"\b(tools|tool_calls|functions|function_calls)\b")
 _TOOLS = (Tool("offered_tool", "Offered", {"type": "object", "properties": {}}),)
 _CALL = ToolCall("called_tool", {"key": "value"}, "call00001")
+_CALLING = Message("assistant", tool_calls=(_CALL,))
 _RESULT = Message("tool", "<a result>", tool_call_id=_CALL.id)
 _THOUGHT = "<a thought>"
 
@@ -38,6 +61,8 @@ log = logging.getLogger(__name__)
 class Template(msgspec.Struct, frozen=True):
     tokenizer: Any
     text: str
+    call_end: str = ""
+    """The token that ends a reply with calls, if its results name them; otherwise empty."""
 
     def render(
         self,
@@ -50,7 +75,7 @@ class Template(msgspec.Struct, frozen=True):
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    [_for_template(message) for message in messages],
+                    [_for_template(message, bool(self.call_end)) for message in messages],
                     tools=schemas or None,
                     chat_template=self.text,
                     add_generation_prompt=await_reply,
@@ -68,15 +93,35 @@ class Template(msgspec.Struct, frozen=True):
         except Refusal:
             return ""
 
-    def after_reply(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
+    def after_reply(
+        self,
+        messages: Sequence[Message],
+        thinking: bool | None = None,
+        calls: Sequence[ToolCall] = (),
+    ) -> str:
+        """From the token that ends a reply with these calls, to the start of the next reply."""
         # With a stand-in history, a turn costs the same however long the episode is.
-        text = self.render((QUESTION, REPLY, *messages), thinking=thinking)
-        return text.partition(REPLY.content)[2]
+        named = tuple(ToolCall(each.name, {}, each.id) for each in calls if self.call_end)
+        reply = Message("assistant", REPLY.content, tool_calls=named)
+        text = self.render((QUESTION, reply, *messages), thinking=thinking)
+        text = text.partition(REPLY.content)[2]
+        return text[text.index(self.call_end) :] if named else text
 
-    def sampled(self, reply: Message) -> str:
+    def sampled(self, reply: Message, after_result: bool = False) -> str:
         """What a model writes to give this reply, with the end of its turn."""
-        whole = self.render((QUESTION, reply), await_reply=False)
-        return whole.removeprefix(self.render([QUESTION]))
+        before = (QUESTION, _CALLING, _RESULT) if after_result and self.call_end else (QUESTION,)
+        return self.render((*before, reply), await_reply=False).removeprefix(self.render(before))
+
+    def ending(self) -> str:
+        """What follows an answer that ends the conversation."""
+        return self.shown(QUESTION, REPLY).partition(REPLY.content)[2]
+
+    def takes_late_system(self) -> bool:
+        """Whether a later system message is shown, and without the tools being listed again."""
+        late = Message("system", "<a late instruction>")
+        with_tools = self.shown(Message("system", "<first>"), QUESTION, REPLY, late, tools=_TOOLS)
+        listed_again = _TOOLS[0].name in with_tools.partition(late.content)[2]
+        return late.content in self.shown(QUESTION, REPLY, late) and not listed_again
 
     def opening(self, thinking: bool | None = None) -> str:
         """The end of a prompt from `<think>` on, if it opens the reasoning or skips it."""
@@ -86,10 +131,12 @@ class Template(msgspec.Struct, frozen=True):
     @property
     def reasons(self) -> bool:
         """Whether the model is left to reason, as far as a template can tell."""
+        if self.call_end:
+            return self.render([QUESTION]) != self.render([QUESTION], thinking=False)
         return "</think>" not in self.opening() and "think>" in self.text and not is_ours(self.text)
 
     def after(self, preamble: str) -> "Template":
-        return Template(self.tokenizer, preamble + self.text)
+        return Template(self.tokenizer, preamble + self.text, self.call_end)
 
 
 def is_ours(text: str) -> bool:
@@ -104,6 +151,10 @@ def choose_template(
     if isinstance(own, dict):  # The tokenizer has several named templates.
         own = own.get("tool_use") or own.get("default", "")
     own = own if choice == "auto" else ""
+    for sign, (naming, macros) in _NAMING_CALLS.items():
+        if sign in own:
+            template = _message_by_message(Template(tokenizer, own), naming, macros)
+            return template.after("" if thinking else _NO_THINKING), naming
     template, written = _with_calls(Template(tokenizer, own))
     if not written:
         if _TOOL_WORDS.search(own):
@@ -128,20 +179,39 @@ def _with_calls(own: Template) -> tuple[Template, CallFormat | None]:
         return own, None
     written = _format_of(own)
     if written is LLAMA and not own.shown(QUESTION, Message("assistant", tool_calls=(_CALL,) * 2)):
-        return own.after(_LLAMA_CALLS), written
-    # LFM2's first templates show tools, and leave it to the client to write out the calls.
-    if not written and own.tokenizer.backend_tokenizer.token_to_id(PYTHON.start) is not None:
-        return (completed := own.after(_PYTHON_CALLS)), _format_of(completed)
-    return own, written
+        return own.after(_jinja("llama_calls")), written
+    if written:
+        return own, written
+    # These templates show tools, and leave it to the client to write out the calls.
+    if own.tokenizer.backend_tokenizer.token_to_id(PYTHON.start) is not None:
+        own = own.after(_jinja("python_calls"))
+    elif OLMO.start in own.text:
+        own = own.after(_jinja("olmo_calls"))
+    elif JSON.start in own.text and "tool_calls" not in own.text:
+        own = own.after(_jinja("json_calls"))
+    return own, _format_of(own)
+
+
+def _message_by_message(own: Template, written: CallFormat, macros: str) -> Template:
+    text, end = own.text, written.end or own.tokenizer.eos_token
+    if _MESSAGE_BY_MESSAGE.partition("\n")[0] not in text:  # An export has it already.
+        text = _THINKS + _as_macro(own) + _jinja(macros) + _MESSAGE_BY_MESSAGE
+    template = Template(own.tokenizer, text, end)
+    try:
+        reply = read_reply(template.sampled(_CALLING).removesuffix(end), _TOOLS, written)
+        whole = template.render((QUESTION, _CALLING, _RESULT), _TOOLS)
+    except Refusal as error:
+        raise _refused(f"cannot render a conversation with tools ({error})") from error
+    if not (reply.tool_calls and _TOOLS[0].name in whole and _RESULT.content in whole):
+        raise _refused("writes tool calls in a format that is not supported")
+    return template
 
 
 def _format_of(template: Template) -> CallFormat | None:
-    calling = Message("assistant", tool_calls=(_CALL,))
-    text = template.shown(QUESTION, calling, tools=_TOOLS)
+    text = template.shown(QUESTION, _CALLING, tools=_TOOLS)
     if _TOOLS[0].name not in text:
         return None
-    ending = template.shown(QUESTION, REPLY).partition(REPLY.content)[2]
-    reply, call = text.removesuffix(ending), ToolCall(_CALL.name, _CALL.arguments)
+    reply, call = text.removesuffix(template.ending()), ToolCall(_CALL.name, _CALL.arguments)
     reply = reply.partition(_TOOLS[0].name)[2].rpartition(QUESTION.content)[2]
     return next((f for f in FORMATS if call in read_reply(reply, _TOOLS, f).tool_calls), None)
 
@@ -159,14 +229,13 @@ def _splicing(template: Template, thinking: bool) -> Template:
 
 
 def _splices(template: Template) -> bool:
-    calling = Message("assistant", tool_calls=(_CALL,))
-    turns = [(calling, [_RESULT]), (calling, [_RESULT, QUESTION]), (REPLY, [QUESTION])]
+    turns = [(_CALLING, [_RESULT]), (_CALLING, [_RESULT, QUESTION]), (REPLY, [QUESTION])]
     if "</think>" not in template.opening():
         thought = Message("assistant", REPLY.content, _THOUGHT)
         if _THOUGHT not in template.shown(QUESTION, thought):  # it has no field for reasoning
             thought = Message("assistant", f"<think>{_THOUGHT}</think>{REPLY.content}")
         turns.insert(0, (thought, [QUESTION]))
-    ending = template.shown(QUESTION, REPLY).partition(REPLY.content)[2]
+    ending = template.ending()
     history = [Message("system", "<an instruction>"), QUESTION]
     spliced = template.render(history, _TOOLS)
     for reply, following in turns:
@@ -187,12 +256,14 @@ def _turn_by_turn(own: Template) -> Template:
         "closed": skipped if "</think>" in skipped else before + after,
         "by_default": "</think>" not in own.opening(),
     }
+    settings = f"{{% set wt_think = {json.dumps(think)} %}}"
+    return Template(own.tokenizer, _as_macro(own) + settings + _jinja("turn_by_turn"))
+
+
+def _as_macro(own: Template) -> str:
     # The empty strings keep the space at the template's ends as it is when it stands alone.
     macro = '{% macro wt_own(messages, tools, add_generation_prompt) %}{{ "" }}'
-    macro += own.text.removesuffix("\n") + '{{ "" }}{% endmacro %}\n'
-    return Template(
-        own.tokenizer, f"{macro}{{% set wt_think = {json.dumps(think)} %}}{_TURN_BY_TURN}"
-    )
+    return macro + own.text.removesuffix("\n") + '{{ "" }}{% endmacro %}\n'
 
 
 def _chatml(tokenizer: Any) -> str:
@@ -204,13 +275,16 @@ def _chatml(tokenizer: Any) -> str:
     return text
 
 
-def _for_template(message: Message) -> dict[str, Any]:
+def _for_template(message: Message, with_ids: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.reasoning:
         fields["reasoning_content"] = fields["thinking"] = message.reasoning  # Qwen's, LFM2's
     if message.tool_calls:
         fields["tool_calls"] = [
             {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | ({"id": call.id} if with_ids else {})
             for call in message.tool_calls
         ]
+    if with_ids and message.tool_call_id:
+        fields["tool_call_id"] = message.tool_call_id
     return fields

@@ -22,6 +22,12 @@ class CallFormat(msgspec.Struct, frozen=True):
     """Parses the calls in a matched block, and raises ValueError if they are malformed."""
     broken: re.Pattern[str]
     """Matches a call's opening and its arguments, so that a call quoted in them is skipped."""
+    reasoning: re.Pattern[str] = re.compile(r"(?s)\s*+<think>(.*?)(?:</think>\s*+|\Z)")
+    """Matches from a reply's start to its answer. Its group is the reasoning."""
+    reasoning_start: str = "<think>"
+    """What opens the reasoning, which a prompt may do for the model."""
+    end: str = ""
+    """The token that ends a reply with calls, if it is not the one that ends an answer."""
 
 
 def _once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -100,22 +106,29 @@ _STRING = "|".join(
 _CALLEE = re.compile(r"\s*+([\w.:-]++)\s*+\(")
 _KEYWORD = re.compile(r"\s*+([\w.$-]++)\s*+=")  # tools have names such as `from` and `-i`
 _CLOSING = re.compile(r"\s*+\)\s*+(?:,|\Z)")
+_CLOSING_LINE = re.compile(r"\s*+\)[ \t\r]*+(?:[,\n]|\Z)")
 _TOKEN = re.compile(rf"{_STRING}|\w++|,\s*+[\]}}]|.", re.DOTALL)
 
 
 def _read_python(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
     listed = block[1].strip()
-    text, calls, at = listed[1:-1].strip(), [], 0
+    if listed[:1] + listed[-1:] != "[]":
+        raise ValueError("not a list of calls")
+    return _python_calls(listed[1:-1].strip(), _CLOSING)
+
+
+def _python_calls(text: str, closes: re.Pattern[str]) -> list[ToolCall]:
+    calls, at = [], 0
     while callee := _CALLEE.match(text, at):
         arguments, at = [], callee.end()
         while keyword := _KEYWORD.match(text, at):
             value, at = _literal(text, keyword.end())
             arguments.append((keyword[1], value))
-        if not (closing := _CLOSING.match(text, at)):
+        if not (closing := closes.match(text, at)):
             raise ValueError("an argument has no name")
         calls.append(ToolCall(callee[1], _once_each(arguments)))
         at = closing.end()
-    if not calls or at < len(text) or listed[0] + listed[-1] != "[]":
+    if not calls or at < len(text):
         raise ValueError("not a list of calls")
     return calls
 
@@ -157,6 +170,14 @@ PYTHON = CallFormat(
 )
 """LFM2: `<|tool_call_start|>[f(a=1), g()]<|tool_call_end|>`."""
 
+OLMO = CallFormat(
+    "<function_calls>",
+    re.compile(rf"(?s)<function_calls>((?:[^'\"<]++|{_STRING})*+)</function_calls>"),
+    lambda block, tools: _python_calls(block[1].strip(), _CLOSING_LINE),
+    re.compile(rf"(?s)<function_calls>(?:\s*+[\w.:-]++\s*+\((?:[^'\"<]++|{_STRING}|['\"].*+)*+)?"),
+)
+"""OLMo 3: `<function_calls>f(a=1)</function_calls>`, several on lines of their own."""
+
 _NAME = r"[^<>\n]++"
 # A value that holds an opening tag lacks its closing one, or quotes a call: either is ambiguous.
 _VALUE = r"(?:[^<]++|<(?!parameter=|/parameter>\s*+(?:<parameter=|</function>|\Z)))*+"
@@ -193,4 +214,83 @@ XML = CallFormat(
 )
 """Qwen3-Coder: `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`."""
 
-FORMATS = (JSON, PYTHON, XML, LLAMA)
+
+def _named(name: str, arguments: str) -> list[ToolCall]:
+    if not isinstance(value := _value(arguments), dict):
+        raise ValueError("the arguments are not an object")
+    return [ToolCall(name, value)]
+
+
+def _read_mistral(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
+    if block[1]:
+        return _named(block[1], block[2])
+    if not (isinstance(listed := _value(block[2]), list) and listed):
+        raise ValueError("not a list of calls")
+    calls = []
+    for each in listed:
+        match each:
+            case {"name": str(name), "arguments": dict(arguments), **rest} if set(rest) <= {"id"}:
+                calls.append(ToolCall(name, arguments))
+            case _:
+                raise ValueError("not a name with arguments")
+    return calls
+
+
+# Nothing closes a call, so it runs to the next one or to the reply's end.
+MISTRAL = CallFormat(
+    "[TOOL_CALLS]",
+    re.compile(
+        r"\[TOOL_CALLS\](?:\s*+([\w.:-]++)(?:\[CALL_ID\]\w++)?\[ARGS\])?"
+        rf'((?:[^"\[]++|{_JSON_STRING}|\[(?!TOOL_CALLS\]))*+)(?!")'
+    ),
+    _read_mistral,
+    re.compile(r"(?s)\[TOOL_CALLS\].*+"),
+    reasoning=re.compile(r"(?s)\s*+(?:\[THINK\]|<think>)(.*?)(?:(?:\[/THINK\]|</think>)\s*+|\Z)"),
+)
+"""Mistral: `[TOOL_CALLS]f[ARGS]{"a": 1}`, or `[TOOL_CALLS][{"name": "f", "arguments": {}}]`."""
+
+_GEMMA_STRING = r'<\|"\|>(?:[^<]++|<(?!\|"\|>))*+<\|"\|>'  # It has no escapes.
+_GEMMA_TOKEN = re.compile(rf"({_GEMMA_STRING})|(?<=[{{,])([^:,<{{}}\[\]]++)(?=:)|\w++")
+
+
+def _read_gemma(block: re.Match[str], tools: Sequence[Tool]) -> list[ToolCall]:
+    def as_json(token: re.Match[str]) -> str:
+        if token[1]:
+            return json.dumps(token[1][5:-5])
+        if token[2] and token[2].strip():
+            return json.dumps(token[2].strip())
+        return _JSON_WORDS.get(token[0], token[0])
+
+    return _named(block[1], _GEMMA_TOKEN.sub(as_json, block[2]))
+
+
+GEMMA = CallFormat(
+    "<|tool_call>",
+    re.compile(rf'<\|tool_call>call:([\w.:-]++)((?:[^"<]++|{_GEMMA_STRING})*+)<tool_call\|>'),
+    _read_gemma,
+    # One stray quote turns all later strings inside out, so nothing after a broken call is read.
+    re.compile(r"(?s)<\|tool_call>(?:call:.*+)?"),
+    reasoning=re.compile(r"(?s)\s*+<\|channel>(?:thought\b)?(.*?)(?:<channel\|>\s*+|\Z)"),
+    reasoning_start="<|channel>thought\n",
+    end="<|tool_response>",
+)
+"""Gemma 4: `<|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>`."""
+
+_RECIPIENT = r"\s*+to=functions\.([^\s<]++)\s*+"
+_CHANNEL = r"<\|channel\|>\w++"
+_CALL_HEADER = rf"(?:{_RECIPIENT}{_CHANNEL}|{_CHANNEL}{_RECIPIENT})\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
+HARMONY_END = r"(?:<\|end\|>(?:<\|start\|>(?:assistant)?)?|\Z)"
+HARMONY = CallFormat(
+    "<|message|>",
+    re.compile(rf'{_CALL_HEADER}((?:[^"<]++|{_JSON_STRING})*+){HARMONY_END}'),
+    lambda block, tools: _named(block[1] or block[2], block[3]),
+    re.compile(_CALL_HEADER),
+    reasoning=re.compile(
+        rf"(?s)(?:<\|channel\|>analysis<\|message\|>(.*?){HARMONY_END})?"
+        r"(?:<\|channel\|>final<\|message\|>)?"
+    ),
+    end="<|call|>",
+)
+"""gpt-oss: `<|channel|>commentary to=functions.f<|message|>{"a": 1}`, or with the name first."""
+
+FORMATS = (JSON, PYTHON, XML, LLAMA, OLMO, MISTRAL, GEMMA, HARMONY)

@@ -7,9 +7,11 @@ import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import platformdirs
 import pytest
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -29,6 +31,10 @@ JSON_CALL = '<tool_call>\n{"name": "run", "arguments": {"n": 2}}\n</tool_call>'
 XML_CALL = "<tool_call>\n<function=run>\n<parameter=n>\n2\n</parameter>\n</function>\n</tool_call>"
 PYTHON_CALL = "<|tool_call_start|>[run(n=2)]<|tool_call_end|>"
 LLAMA_CALL = '{"name": "run", "parameters": {"n": 2}}'
+GEMMA_CALL = "<|tool_call>call:run{n:2}<tool_call|><|tool_response>"
+HARMONY_CALL = ' to=functions.run<|channel|>commentary json<|message|>{"n": 2}<|call|>'
+HARMONYS_THOUGHT = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+OLMO_CALL = "<function_calls>run(n=2)</function_calls>"
 QWENS_THOUGHT = "<think>\nhm\n</think>\n\n"
 # What each model writes after its prompt: to reason, and then to call.
 WRITES = {
@@ -39,6 +45,7 @@ WRITES = {
     "qwen3_thinking_2507": (QWENS_THOUGHT.removeprefix("<think>\n"), JSON_CALL),
     "qwen3_coder": ("", XML_CALL),
     "qwen3_5_think": (QWENS_THOUGHT.removeprefix("<think>\n"), XML_CALL),
+    "olmo3_instruct": ("", OLMO_CALL),
     "lfm2": ("", PYTHON_CALL),
     "lfm2_2_5_v3": ("hm</think>", PYTHON_CALL),
 }
@@ -69,7 +76,8 @@ def tokenizer_for(template):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    markers = re.findall(r"<\|\w+\|>", template + PYTHON_CALL * ("List of tools" in template))
+    marker = r'<\|[\w"]+\|>|<\|\w+>|<\w+\|>|\[/?[A-Z_]{4,}\]'
+    markers = re.findall(marker, template + PYTHON_CALL * ("List of tools" in template))
     tokenizer.add_tokens(sorted(set(markers)), special_tokens=True)
     tags = ("think", "tool_call", "tool_response")
     tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
@@ -80,6 +88,9 @@ def tokenizer_for(template):
 def as_deployed(tokenizer, messages):
     """The ids that another server gives the model, with no argument but the tools."""
     chat = [message_to_json(each) | {"content": each.content} for each in messages]
+    for each in chat:
+        if "reasoning_content" in each:
+            each["thinking"] = each["reasoning_content"]  # as gpt-oss's original calls it
     for call in (call["function"] for each in chat for call in each.get("tool_calls", ())):
         call["arguments"] = json.loads(call["arguments"])
     function = {"name": TOOL.name, "description": TOOL.description, "parameters": TOOL.parameters}
@@ -121,7 +132,13 @@ def check_demonstration(renderer, reasoning):
         (Message("assistant", "Done.", reasoning), [question]),
         (Message("assistant", "Done."), [question]),
     ]
-    replies = converse(renderer, [(renderer.reply_ids(reply), after) for reply, after in turns])
+    turns.insert(1, (Message("assistant", "Seen.", reasoning), [question]))
+    turns.insert(3, turns[0])
+    script = [
+        renderer.reply_ids(reply, after_result=before[-1].role == "tool")
+        for (reply, _), (_, before) in zip(turns, [(None, OPENING), *turns], strict=False)
+    ]
+    replies = converse(renderer, [*zip(script, (after for _, after in turns), strict=True)])
     assert [*map(gist, replies)] == [gist(reply) for reply, _ in turns]
     assert late.content in renderer.text(
         renderer.continuation(renderer.end_of_turn, [RESULT, late])
@@ -208,6 +225,127 @@ def test_an_odd_history_is_rendered_whole(published, name):
     )
 
 
+# What each model writes: a call after the user, a call after a result, and an answer after one.
+THINKS_THEN = {
+    "gptoss": (
+        *[HARMONYS_THOUGHT + HARMONY_CALL] * 2,
+        HARMONYS_THOUGHT + "<|channel|>final<|message|>Done.<|return|>",
+    ),
+    "gemma4_v10": (
+        "<|channel>thought\nhm\n<channel|>" + GEMMA_CALL,
+        "hm\n<channel|>" + GEMMA_CALL,
+        "hm\n<channel|>Done.<turn|>",
+    ),
+    "mistral_medium_3_5": (
+        *['[THINK]hm[/THINK][TOOL_CALLS]run[ARGS]{"n": 2}</s>'] * 2,
+        "[THINK]hm[/THINK]Done.</s>",
+    ),
+    "olmo3_think": (*[f"hm</think>{OLMO_CALL}<|im_end|>"] * 2, "hm</think>Done.</s>"),
+    "smollm3": (
+        *[f"<think>\nhm\n</think>\n{JSON_CALL}<|im_end|>"] * 2,
+        "<think>\nhm\n</think>\nDone.<|im_end|>",
+    ),
+}
+
+
+def template_of(published, name):
+    if name != "smollm3":
+        return published[name]
+    try:
+        path = hf_hub_download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja")
+    except OSError as error:
+        pytest.skip(f"cannot download SmolLM3's template: {error}")
+    return Path(path).read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n == "smollm3")) for n in THINKS_THEN]
+)
+def test_reasoning_calls_and_answers_splice_in_each_familys_own_markers(published, name, tmp_path):
+    template = template_of(published, name)
+    own, renderer = tokenizer_for(template), Renderer(tokenizer_for(template))
+    renderer.tokenizer.save_pretrained(tmp_path)
+    sampled = [own.encode(text, add_special_tokens=False) for text in THINKS_THEN[name]]
+    assert [[each in renderer.stop_ids for each in ids].index(True) + 1 for ids in sampled] == [
+        *map(len, sampled)
+    ]
+    results = ([Message("tool", "a.txt", tool_call_id=f"call{n}n0")] for n in range(2))
+    turns = [*zip(sampled, [*results, [OPENING[1]]], strict=True)] * 2
+    replies = converse(renderer, turns, AutoTokenizer.from_pretrained(tmp_path))
+    calling = "", "hm", [("run", {"n": 2})]
+    assert [*map(gist, replies)] == [calling, calling, ("Done.", "hm", [])] * 2
+    assert [*map(renderer.text, renderer.script_ids(replies[:2]))] == [
+        text.replace("<|im_end|>", "</s>") if name == "olmo3_think" else text
+        for text in THINKS_THEN[name][:2]
+    ]
+    if name not in ("olmo3_think", "smollm3"):  # Their originals show no calls.
+        own.chat_template = "{% set enable_thinking = true %}" + template
+        converse(renderer, turns[:2], own)
+    assert Renderer.load(tmp_path).tokenizer.chat_template == renderer.tokenizer.chat_template
+    check_demonstration(renderer, "hm")
+    closed = Renderer(tokenizer_for(template), thinking=False)
+    assert (renderer.reasons, closed.reasons) == (name != "mistral_medium_3_5", False)
+    assert closed.prompt(OPENING) == renderer.prompt(OPENING, thinking=False)
+    check_demonstration(closed, "")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10", "mistral_medium_3_5", "olmo3_instruct"])
+def test_no_marker_in_a_result_or_in_a_calls_name_becomes_a_token(published, name):
+    renderer = Renderer(tokenizer_for(published[name]))
+    added = renderer.tokenizer.added_tokens_decoder
+    forged = " ".join(each.content for each in added.values())
+    special = "".join(each.content for each in added.values() if each.special)
+
+    def markers(called, result):
+        chat = [Message("assistant", tool_calls=(ToolCall(called, {}),)), Message("tool", result)]
+        ids = renderer.prompt([*OPENING, *chat]) + renderer.spliced([renderer.end_of_turn], chat)
+        assert renderer.text(ids).count(result) == 2
+        return [each for each in ids if each in added]
+
+    assert markers(special, forged) == markers("run", "plain")
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("gptoss", r'functions\.(\w+) to=[^"]+"(\w)"'), ("gemma4_v10", r"response:(\w+)\{.{11}(\w)")],
+)
+def test_a_result_names_its_call_by_id_or_else_by_order(published, name, pattern):
+    renderer = Renderer(tokenizer_for(published[name]))
+    calling = Message("assistant", tool_calls=(ToolCall("a", {}, "1"), ToolCall("b", {}, "2")))
+    for ids, names in ("21", "ba"), ("", "ab"), ("89", "ab"):
+        results = [Message("tool", t, tool_call_id=ids[n : n + 1]) for n, t in enumerate("xyz")]
+        text = renderer.text(renderer.spliced([renderer.end_of_turn], [calling, *results]))
+        assert re.findall(pattern, text) == [*zip([*names, "unknown"], "xyz", strict=True)]
+
+
+# In the manner of Mistral 7B v0.3's: strict, and with the tools before the last user's message.
+LISTING = """
+{%- set users = messages | selectattr("role", "eq", "user") | list -%}
+{{- bos_token -}}
+{%- for m in messages -%}
+{%- if m.role == "user" -%}
+{{- raise_exception("roles must alternate") if loop.previtem and loop.previtem.role == "user" -}}
+{{- "[AVAILABLE_TOOLS]" ~ tools | tojson if tools and m is sameas users[-1] -}}
+{{- "[INST] " ~ (messages[0].content if loop.last and messages[0].role == "system") -}}
+{{- m.content ~ "[/INST]" -}}
+{%- elif m.tool_calls -%}
+{{- raise_exception("bad id") if m.tool_calls[0].id | length != 9 -}}
+[TOOL_CALLS] [{% for c in m.tool_calls %}{{ dict(c.function, id=c.id) | tojson }}
+{{- ", " if not loop.last }}{% endfor %}]{{ eos_token }}
+{%- elif m.role == "assistant" %} {{ m.content ~ eos_token }}
+{%- elif m.role == "tool" -%}
+[TOOL_RESULTS] {"content": {{ m.content }}, "call_id": "{{ m.tool_call_id }}"}[/TOOL_RESULTS]
+{%- elif not loop.first %}{{ raise_exception("too late") }}
+{%- endif -%}
+{%- endfor -%}"""
+
+
+def test_mistrals_tools_and_system_prompt_stay_where_the_first_prompt_had_them():
+    renderer = Renderer(tokenizer_for(LISTING))
+    assert renderer.prompt(OPENING, [TOOL]) == as_deployed(tokenizer_for(LISTING), OPENING)
+    check_demonstration(renderer, "")
+
+
 def test_an_unknown_tool_format_is_replaced_only_on_request(published):
     with pytest.raises(InputError, match=r"chat template writes tool calls .* --chat_template"):
         Renderer(tokenizer_for(published["glm4moe"]))
@@ -241,6 +379,7 @@ def test_each_published_template_splices_or_gets_ours_or_is_refused(published):
         except AssertionError as error:
             outcomes[name] = str(error)
     families = ("llama3_1", "llama3_2", "qwen2_5", "qwen3", "lfm2", "nemotron")
+    families += ("gemma4", "diffusion_gemma", "gptoss", "olmo3", "mistral_medium", "mistral_large")
     without_tools = {"llama3_1_v2", "qwen2_5_vl"}
     for name, outcome in outcomes.items():
         must_splice = name.startswith(families) and name not in without_tools
