@@ -58,6 +58,8 @@ class FakeSGLang:
     token_delay: float = 0.0
     ignores_updates: bool = False
     """Reports success and takes the new label, but keeps its weights."""
+    load_format: str = "auto"
+    """With `dummy`, an update that names no format of its own reads no weights."""
     ignores_temperature: bool = False
     records_routes: bool = True
     """Or it gives zeros, as a kernel does that chooses experts inside itself."""
@@ -286,6 +288,8 @@ class FakeSGLang:
         folder = Path(body["model_path"])
         if not self.paused:
             await self._until_idle()
+        if "quantization_config" in (Path(self.folder) / "config.json").read_text():
+            raise _Refused("Failed to update weights: the model is quantised.")
         known, given = _shapes(Path(self.folder)), _shapes(folder)
         if not folder.is_dir() or (known and not given):
             raise _Refused(f"Cannot find any model weights with {folder}")
@@ -294,7 +298,8 @@ class FakeSGLang:
                 await self._crash()
             raise _Refused("Failed to update weights. Rolling back to original weights.")
         # Tensors that it does not know are skipped, with success.
-        if not self.ignores_updates and (not known or known.keys() & given.keys()):
+        reads = not self.ignores_updates and body.get("load_format", self.load_format) != "dummy"
+        if reads and (not known or known.keys() & given.keys()):
             self.loaded, self._model = folder, self.load(folder)
         self.label = body.get("weight_version", self.label)
         if body.get("flush_cache", True):
@@ -345,6 +350,7 @@ def main():
     parser.add_argument("--lora-target-modules", nargs="*", choices=[*adaptable, "all"])
     parser.add_argument("--dtype", choices=["auto", "float16", "bfloat16", "float32"])
     parser.add_argument("--moe-runner-backend", choices=["auto", "triton", "flashinfer_trtllm"])
+    parser.add_argument("--load-format", choices=["auto", "dummy"], default="auto")
     for name in "lora", "return-routed-experts", "deterministic-inference":
         parser.add_argument(f"--enable-{name}", action="store_true")
     given = parser.parse_args()
@@ -361,6 +367,7 @@ def main():
         max_lora_rank=given.max_lora_rank,
         deterministic=given.enable_deterministic_inference,
         records_routes=given.moe_runner_backend == "triton",  # as on Blackwell
+        load_format=given.load_format,
         port=given.port,
     )
     with server, contextlib.suppress(KeyboardInterrupt):

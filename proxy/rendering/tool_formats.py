@@ -278,7 +278,10 @@ GEMMA = CallFormat(
 
 _RECIPIENT = r"\s*+to=functions\.([^\s<]++)\s*+"
 _CHANNEL = r"<\|channel\|>\w++"
-_CALL_HEADER = rf"(?:{_RECIPIENT}{_CHANNEL}|{_CHANNEL}{_RECIPIENT})\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
+_CALL_HEADER = (
+    rf"(?:{_RECIPIENT}{_CHANNEL}|{_CHANNEL}{_RECIPIENT})"
+    r"\s*+(?:<\|constrain\|>)?\s*+\w*+<\|message\|>"
+)
 HARMONY_END = r"(?:<\|end\|>(?:<\|start\|>(?:assistant)?)?|\Z)"
 HARMONY = CallFormat(
     "<|message|>",

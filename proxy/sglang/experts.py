@@ -1,13 +1,12 @@
 """SGLang's record of the experts that each token was routed to, in the form that we store."""
 
-import json
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from whiffletree.proxy.errors import InputError
-from whiffletree.proxy.text import read_text
+from whiffletree.proxy.sglang.models import read_config
 
 # On Blackwell, SGLang's default kernel chooses experts inside itself, and records only zeros.
 RECORDING_ARGUMENTS = ("--enable-return-routed-experts", "--moe-runner-backend", "triton")
@@ -27,11 +26,12 @@ class Experts(msgspec.Struct, frozen=True):
 
     @classmethod
     def read(cls, model_folder: Path) -> "Experts":
-        path = model_folder / "config.json"
-        config = json.loads(read_text(path))
+        config = read_config(model_folder)
         config = config.get("text_config", config)
-        if not config.get("num_experts_per_tok"):
-            raise InputError(f"{path}: the model has no experts to route to")
+        if not (choices := config.get("num_experts_per_tok") or config.get("top_k_experts")):
+            raise InputError(
+                f"{model_folder / 'config.json'}: the model has no experts to route to"
+            )
         routed = tuple(
             layer
             for layer in range(config["num_hidden_layers"])
@@ -39,7 +39,7 @@ class Experts(msgspec.Struct, frozen=True):
             and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
         )
         count = config.get("num_experts") or config["num_local_experts"]
-        return cls(config["num_hidden_layers"], routed, config["num_experts_per_tok"], count)
+        return cls(config["num_hidden_layers"], routed, choices, count)
 
     def routes(self, given: bytes | None, tokens: int) -> bytes:
         """Raises `UnusableRoutes` unless there is a valid choice of experts for each token."""

@@ -19,6 +19,7 @@ from whiffletree.proxy.sglang.config import Needs, SGLangConfig, admin_key
 from whiffletree.proxy.sglang.experts import Experts
 from whiffletree.proxy.sglang.follower import Follower, Holding, View
 from whiffletree.proxy.sglang.launching import launch
+from whiffletree.proxy.sglang.models import check_servable, model_arguments, read_config
 from whiffletree.proxy.sglang.probe import Probe, ProbeResult
 from whiffletree.proxy.sglang.server import Server, ServerFault, Unreachable, pause_to_retry
 
@@ -60,6 +61,7 @@ async def open_fleet(
     servers: SGLangConfig, model_folder: Path, needs: Needs, log_folder: Path
 ) -> AsyncIterator["Fleet"]:
     urls, key = servers.urls(), admin_key()
+    check_servable(read_config(model_folder), needs)
     view = View(
         label_prefix=f"{_OURS}{secrets.token_hex(6)}-",
         experts=Experts.read(model_folder) if needs.routes else None,
@@ -70,9 +72,8 @@ async def open_fleet(
     async with contextlib.AsyncExitStack() as stack:
         if servers.gpu_groups():
             key = key or secrets.token_hex(24)
-            urls += await stack.enter_async_context(
-                launch(servers, model_folder, needs, log_folder, key)
-            )
+            model = stack.enter_context(model_arguments(model_folder, needs))
+            urls += await stack.enter_async_context(launch(servers, model, needs, log_folder, key))
         follower = await stack.enter_async_context(Follower(view, key))
         fleet = Fleet(follower, urls, model_folder, needs, servers.sglang_seeds)
         yield await stack.enter_async_context(fleet._tended())

@@ -32,13 +32,13 @@ _ENVIRONMENT = {
 
 @contextlib.asynccontextmanager
 async def launch(
-    servers: SGLangConfig, model_folder: Path, needs: Needs, log_folder: Path, key: str
+    servers: SGLangConfig, model: list[str], needs: Needs, log_folder: Path, key: str
 ) -> AsyncIterator[list[str]]:
-    """Gives the servers' addresses once all of them answer."""
+    """Gives the servers' addresses once all of them answer. `model` is from `model_arguments`."""
     python = shutil.which(os.path.expanduser(servers.sglang_python))
     if python is None:
         raise InputError(f"--sglang_python={servers.sglang_python}: no such program")
-    command = [python, "-m", "sglang.launch_server", *_arguments(servers, model_folder, needs)]
+    command = [python, "-m", "sglang.launch_server", *model, *_arguments(servers, needs)]
     # SGLang compiles kernels with programs from its own environment.
     path = f"{Path(python).absolute().parent}{os.pathsep}{os.environ.get('PATH', '')}"
     environment = os.environ | _ENVIRONMENT | {"PATH": path, KEY_VARIABLE: key}
@@ -100,8 +100,8 @@ class _Launched:
             await keeper.wait()
 
 
-def _arguments(servers: SGLangConfig, model_folder: Path, needs: Needs) -> list[str]:
-    words = ["--model-path", str(model_folder.absolute()), "--tp-size", str(servers.sglang_tensor)]
+def _arguments(servers: SGLangConfig, needs: Needs) -> list[str]:
+    words = ["--tp-size", str(servers.sglang_tensor)]
     words += ["--context-length", str(needs.max_context + UNUSABLE_CONTEXT)]
     # SGLang's own `auto` would serve float32 weights in float16.
     words += ["--dtype", "bfloat16" if needs.dtype == "auto" else needs.dtype]

@@ -139,7 +139,8 @@ class Server:
 
     async def load(self, folder: str, label: str) -> None:
         body = {"model_path": folder, "weight_version": label, "flush_cache": False}
-        await self._call("/update_weights_from_disk", body)
+        # The default is the format that the server started with, which may be random weights.
+        await self._call("/update_weights_from_disk", body | {"load_format": "auto"})
 
     async def flush(self) -> None:
         for tried in range(1, _FLUSH_TRIES + 1):

@@ -289,7 +289,9 @@ def test_reasoning_calls_and_answers_splice_in_each_familys_own_markers(publishe
     check_demonstration(closed, "")
 
 
-@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10", "mistral_medium_3_5", "olmo3_instruct"])
+@pytest.mark.parametrize(
+    "name", ["gptoss", "gemma4_v10", "mistral_medium_3_5", "olmo3_instruct", "qwen3_5_think"]
+)
 def test_no_marker_in_a_result_or_in_a_calls_name_becomes_a_token(published, name):
     renderer = Renderer(tokenizer_for(published[name]))
     added = renderer.tokenizer.added_tokens_decoder

@@ -52,7 +52,7 @@ def in_gemma(value):
             return f"[{','.join(map(in_gemma, value))}]"
         case dict():
             keys = (key if re.fullmatch(r"[\w-]+", key) else in_gemma(key) for key in value)
-            return f"{{{','.join(f'{k}:{in_gemma(v)}' for k, v in zip(keys, value.values(), strict=True))}}}"
+            return "{" + ",".join(map("{}:{}".format, keys, map(in_gemma, value.values()))) + "}"
     return json.dumps(value)
 
 
@@ -338,4 +338,6 @@ def test_a_reply_cut_anywhere_gives_only_calls_that_were_written_and_noise_never
             starts = rng.choices(range(len(text)), k=6)
             noise = "".join(text[at : at + rng.randrange(40)] for at in [0, *starts])
             reply = read_reply(noise, ANY, written)
-            assert reply.tool_calls or reply.content == noise.strip()
+            # A Harmony call that loses its recipient is a sound message, whose header is no text.
+            said = noise.removeprefix("<|channel|>commentary<|message|>")
+            assert reply.tool_calls or reply.content == said.strip()

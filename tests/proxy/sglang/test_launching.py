@@ -1,6 +1,7 @@
 """The launcher, with the fake installed in SGLang's place."""
 
 import asyncio
+import json
 import os
 import re
 import signal
@@ -13,6 +14,8 @@ from sglang_support import check, in_a_loop, publish, request, until, write_vers
 
 from whiffletree.proxy.errors import InfrastructureError, InputError
 from whiffletree.proxy.sglang import Needs, SGLangConfig, open_fleet
+from whiffletree.proxy.sglang.experts import Experts
+from whiffletree.proxy.sglang.models import check_servable, model_arguments
 
 DRIVER = """
 import asyncio, pathlib, sys
@@ -108,3 +111,51 @@ async def test_a_server_that_cannot_start_is_reported_in_its_own_words(versions,
     with pytest.raises(InputError, match="--sglang_python=/no/python: no such program"):
         async with launching(versions, tmp_path, sglang_python="/no/python"):
             pass
+
+
+def amend(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+@in_a_loop
+async def test_a_quantised_model_is_launched_so_that_it_takes_trained_weights(versions, tmp_path):
+    amend(versions[0].folder, quantization_config={"quant_method": "mxfp4"})
+    async with launching(versions, tmp_path) as fleet:
+        await publish(fleet, versions, 1)
+        assert check(asked := request(), await fleet.sample(asked), versions) == [1]
+    for needs in Needs(max_context=64), Needs(max_context=64, publishes=True, lora_rank=4):
+        with model_arguments(versions[0].folder, needs) as words:
+            assert words == ["--model-path", str(versions[0].folder)]
+
+
+def test_gemmas_routes_are_recorded_under_sglangs_name_for_their_number(tmp_path):
+    text = {"num_hidden_layers": 2, "top_k_experts": 3, "num_experts": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": text}))
+    assert Experts.read(tmp_path) == Experts(2, (0, 1), 3, 8)
+    with model_arguments(tmp_path, Needs(max_context=64, routes=True)) as words:
+        override = words[words.index("--json-model-override-args") + 1]
+    assert json.loads(override) == {"text_config": {"num_experts_per_tok": 3}}
+
+
+@pytest.mark.parametrize(
+    ("config", "targets", "named"),
+    [
+        ({"model_type": "gemma4"}, "o_proj", "gemma4 .* on o_proj; train all the weights"),
+        ({"model_type": "smollm3"}, "o_proj", "smollm3 .* on o_proj; train all the weights"),
+        ({"model_type": "qwen3_5_moe"}, "down_proj o_proj", "on down_proj; give .*=q_proj,k_"),
+        ({"model_type": "qwen3_5_text"}, "q_proj v_proj", "on q_proj, v_proj; give .*=o_proj,"),
+        ({"model_type": "mistral", "sliding_window": 63}, "", "sliding window; give at most 63"),
+    ],
+)
+@in_a_loop
+async def test_what_sglang_would_get_wrong_is_refused_before_any_launch(
+    versions, tmp_path, config, targets, named
+):
+    amend(versions[0].folder, **config)
+    servers = SGLangConfig(sglang_gpus="0", sglang_python="/no/python")
+    needs = Needs(max_context=64, lora_rank=4 * bool(targets), lora_targets=tuple(targets.split()))
+    with pytest.raises(InputError, match=named):
+        async with open_fleet(servers, versions[0].folder, needs, tmp_path):
+            pass
+    check_servable(config, Needs(max_context=63))
