@@ -123,7 +123,8 @@ async def test_a_quantised_model_is_launched_so_that_it_takes_trained_weights(ve
     amend(versions[0].folder, quantization_config={"quant_method": "mxfp4"})
     async with launching(versions, tmp_path) as fleet:
         await publish(fleet, versions, 1)
-        assert check(asked := request(), await fleet.sample(asked), versions) == [1]
+        asked = request()
+        assert check(asked, await fleet.sample(asked), versions) == [1]
     for needs in Needs(max_context=64), Needs(max_context=64, publishes=True, lora_rank=4):
         with model_arguments(versions[0].folder, needs) as words:
             assert words == ["--model-path", str(versions[0].folder)]
