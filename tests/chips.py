@@ -5,11 +5,15 @@ import itertools
 import random
 
 import jax
+import jax.numpy as jnp
 
+from whiffletree.engine.kernels.attention_types import Scoring
+from whiffletree.engine.kernels.tree_attention import attention_path, tree_attention
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.layers.attention import Attention
 from whiffletree.engine.model.layers.mlp import MLP
 from whiffletree.engine.model.layers.moe import MoE
+from whiffletree.engine.parallel.mesh import make_mesh, sharding
 
 # The smallest that accelerators' kernels take.
 _ATTENTION = Attention(256, 4, 2, 64, (0.5,) * 32, qk_norm=True, biased=("q", "v"))
@@ -59,3 +63,19 @@ def tpu_slices(topology, slices=1):
         Chip(n, hosts.index((s, z, y // 2, x // 2)), s, "tpu", kind, (x, y, z), core)
         for n, (s, z, y, x, core) in enumerate(places)
     ]
+
+
+def lowered_with_every_option(devices, dim):
+    """The gradient of attention with a window, a cap and sinks, in these devices' own kernel."""
+    mesh = make_mesh("", devices)
+    path, scoring = attention_path(mesh, dim, jnp.bfloat16), Scoring(window=300, cap=50.0)
+
+    def total(x, sinks, ends):
+        out = tree_attention(x, x, x, ends, mesh=mesh, path=path, scoring=scoring, sinks=sinks)
+        return out.sum()
+
+    arrays = ((1, 1024, 2, dim), jnp.bfloat16), ((2,), jnp.bfloat16), ((1, 1024), jnp.int32)
+    shapes = (jax.ShapeDtypeStruct(*each, sharding=sharding(mesh)) for each in arrays)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        traced = jax.jit(jax.grad(total, (0, 1))).trace(*shapes)
+        return traced.lower(lowering_platforms=("tpu" if path == "tpu" else "cuda",))

@@ -36,11 +36,9 @@ _BY_PACK = PartitionSpec(PACKS)
 _BY_PACK_TOKEN_AND_HEAD = PartitionSpec(PACKS, "sequence", "tensor")
 
 
-def attention_path(
-    mesh: Mesh, head_dim: int, dtype: DTypeLike, plain: bool = True
-) -> AttentionPath:
+def attention_path(mesh: Mesh, head_dim: int, dtype: DTypeLike) -> AttentionPath:
     """The fastest implementation that the mesh's devices can run on such heads."""
-    if head_dim not in (64, 128) or not plain:
+    if head_dim not in (64, 128, 256):
         return "xla"
     if mesh.devices.flat[0].platform == "tpu":
         return "tpu"
@@ -129,11 +127,13 @@ def _kernel(
     if path == "tpu":
         from whiffletree.engine.kernels import attention_tpu
 
-        return attention_tpu.blocks_of, lambda *x: (attention_tpu.attend(on_cpu(mesh), *x), None)
+        prepare: Callable[[Array], Any] = functools.partial(attention_tpu.blocks_of, scoring.window)
+        return prepare, functools.partial(attention_tpu.attend, on_cpu(mesh), scoring)
     if path == "hopper":
         from whiffletree.engine.kernels import attention_hopper
 
-        return jnp.asarray, lambda *x: (attention_hopper.attend(*x), None)
+        prepare = functools.partial(attention_hopper.tiles_of, scoring.window)
+        return prepare, functools.partial(attention_hopper.attend, scoring)
     # Small blocks skip more masked work, but an accelerator needs large ones to stay busy.
     sizes = (TILE,) if on_cpu(mesh) else (1024, 512, 256, TILE)
     block = next(size for size in sizes if tokens % size == 0)

@@ -10,7 +10,6 @@ from jax.typing import DTypeLike
 from whiffletree.engine.kernels.attention_types import PLAIN, Scoring
 from whiffletree.engine.kernels.cached_attention import cached_attention, within_window
 from whiffletree.engine.kernels.tree_attention import (
-    AttentionPath,
     Sinks,
     attention_over,
     attention_path,
@@ -68,7 +67,7 @@ class Attention(Layer):
         return table
 
     def tree_pass(self, tree: Tree) -> TreePass:
-        path = self.kernel(tree.mesh, tree.dtype)
+        path = attention_path(tree.mesh, self.head_dim, tree.dtype)
         attend = attention_over(tree.subtree_end, tree.mesh, path, self.scoring)
         rotate = rotation(tree.position, self.rope_frequencies, self.rope_scale)
         return lambda x, w: _output(attend(*self._qkv(x, w, rotate), self._sinks(w)), w)
@@ -107,9 +106,6 @@ class Attention(Layer):
             Split("attention heads", self.heads, ("sequence", "tensor")),
         )
 
-    def kernel(self, mesh: Mesh, dtype: DTypeLike) -> AttentionPath:
-        return attention_path(mesh, self.head_dim, dtype, self.scoring == PLAIN and not self.sinks)
-
     def _sinks(self, w: LayerWeights) -> Sinks:
         return w["sinks"] if self.sinks else None
 
@@ -126,5 +122,8 @@ def _output(attended: Heads, w: LayerWeights) -> Hidden:
 
 def attention_kernels(layers: Iterable[Layer], mesh: Mesh, dtype: DTypeLike) -> str:
     """The names of the tree attention kernels that these layers train with, to tell the user."""
-    paths = {layer.kernel(mesh, dtype) for layer in layers if isinstance(layer, Attention)}
-    return "+".join(sorted(paths)) or "no"
+    sizes = {layer.head_dim for layer in layers if isinstance(layer, Attention)}
+    paths = {size: attention_path(mesh, size, dtype) for size in sorted(sizes)}
+    if len(set(paths.values())) > 1:
+        return " + ".join(f"{path} (heads of {size})" for size, path in paths.items())
+    return next(iter(paths.values()), "no")

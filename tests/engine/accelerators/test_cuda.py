@@ -4,7 +4,7 @@ import json
 
 import msgspec
 import pytest
-from chips import DENSE, MOE
+from chips import DENSE, MOE, lowered_with_every_option
 from support import whiffletree
 
 from whiffletree.engine.config import TrainConfig
@@ -83,3 +83,9 @@ def test_each_card_has_its_kernel_and_the_share_that_the_user_gives_jax(card, pa
     mesh = make_mesh("fsdp=-1,tensor=8", devices_of(f"{card}:64"))
     assert (mesh.size, share_taken(mesh.devices.flat[0])) == (64, 0.9)
     assert attention_path(mesh, 128, "bfloat16") == path
+
+
+@pytest.mark.parametrize(("dim", "kernels"), [(256, 4), (64, 3)])
+def test_the_hopper_kernels_compile_with_a_window_a_cap_and_sinks(dim, kernels):
+    compiled = lowered_with_every_option(devices_of("h100:1"), dim).compile()
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == kernels

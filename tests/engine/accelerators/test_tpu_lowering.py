@@ -2,7 +2,7 @@
 operations; the TPU compiler's own checks are in test_tpu.py."""
 
 import pytest
-from chips import DENSE, MOE, tpu_slices
+from chips import DENSE, MOE, lowered_with_every_option, tpu_slices
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.jobs.plan import sampler_calls, step_calls
@@ -52,3 +52,8 @@ def test_experts_lower_to_kernels_in_the_step_and_the_sampler(architecture, topo
     found = kernels_by_program(architecture, topology, *flags)
     assert found["policy gradient"] > 3
     assert min(found["sampler prefill"], found["sampler decoding"]) > 0
+
+
+def test_heads_of_256_lower_with_a_window_a_cap_and_sinks():
+    lowered = lowered_with_every_option(tpu_slices("v6e:1x1"), 256)
+    assert lowered.as_text().count("@tpu_custom_call") == 3

@@ -55,7 +55,7 @@ def ancestry(subtree_end: Array) -> tuple[Array, Array]:
     return visible, visible.sum(2) - 1
 
 
-def with_options(path: AttentionPath | None, scoring: Scoring) -> Any:
+def with_options(path: AttentionPath | None, scoring: Scoring, mesh: Mesh | None = None) -> Any:
     """With no path, dense attention. The sinks are taken from q, so dq checks their gradient."""
 
     def attend(q: Array, k: Array, v: Array, subtree_end: Array) -> Array:
@@ -63,7 +63,7 @@ def with_options(path: AttentionPath | None, scoring: Scoring) -> Any:
         if path is None:
             wide = (x.astype(jnp.float32) for x in (q, k, v))
             return plain_attention(*wide, *ancestry(subtree_end), scoring, sinks).astype(q.dtype)
-        return attention(path)(q, k, v, subtree_end, scoring=scoring, sinks=sinks)
+        return attention(path, mesh)(q, k, v, subtree_end, scoring=scoring, sinks=sinks)
 
     return with_gradients(attend)
 
@@ -131,7 +131,7 @@ def test_output_and_gradients_equal_dense_attention(
         assert_close(got, want, TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("path", ["xla"])
+@pytest.mark.parametrize("path", ["xla", pytest.param("tpu", marks=pytest.mark.slow)])
 def test_a_window_sinks_and_a_cap_equal_dense_attention(path: AttentionPath) -> None:
     scoring, inputs = Scoring(window=150, scale=0.4, cap=3.0), operands(9 * TILE, 2, 1)
     ours, reference = with_options(path, scoring), with_options(None, scoring)
@@ -272,6 +272,8 @@ def test_shapes_that_do_not_fit_are_refused(
     [
         ("9.0", 64, jnp.bfloat16, "hopper"),
         ("9.0", 128, jnp.bfloat16, "hopper"),
+        ("9.0", 256, jnp.bfloat16, "hopper"),
+        ("9.0", 512, jnp.bfloat16, "xla"),
         ("9.0", 96, jnp.bfloat16, "xla"),
         ("9.0", 128, jnp.float32, "xla"),
         ("8.0", 128, jnp.bfloat16, "xla"),
@@ -319,9 +321,8 @@ def test_the_tpu_kernels_read_no_memory_that_they_have_not_written() -> None:
 
     def attend(q: Array, k: Array, v: Array, subtree_end: Array) -> Array:
         poisoned = pltpu.InterpretParams(uninitialized_memory="nan")
-        return attention_tpu.attend(
-            poisoned, q[0], k[0], v[0], attention_tpu.blocks_of(subtree_end[0])
-        )[None]
+        blocks = attention_tpu.blocks_of(None, subtree_end[0])
+        return attention_tpu.attend(poisoned, PLAIN, q[0], k[0], v[0], blocks)[0][None]
 
     inputs = *operands(9 * TILE, 2, 1, 64), random_forests(9 * TILE, 0.004, padding=20)
     got = jax.block_until_ready(with_gradients(attend)(*inputs))
@@ -334,11 +335,12 @@ def test_the_tpu_kernels_list_only_live_pairs_and_within_scalar_memory() -> None
     trunk_and_two_branches = jnp.repeat(
         jnp.array([3, 2, 3]) * attention_tpu.BLOCK, attention_tpu.BLOCK
     )
-    blocks = jax.jit(attention_tpu.blocks_of)(trunk_and_two_branches)
+    blocks_of = functools.partial(attention_tpu.blocks_of, None)
+    blocks = jax.jit(blocks_of)(trunk_and_two_branches)
     pairs = [divmod(pair, 2**16) for pair in blocks.by_query[: blocks.live_pairs].tolist()]
     assert pairs == [(0, 0), (1, 0), (1, 1), (2, 0), (2, 2)]
     for tokens in 2**16 + TILE, 2**18, 2**18 + TILE, 2**19:
-        shapes = jax.eval_shape(attention_tpu.blocks_of, jax.ShapeDtypeStruct((tokens,), jnp.int32))
+        shapes = jax.eval_shape(blocks_of, jax.ShapeDtypeStruct((tokens,), jnp.int32))
         assert 4 * shapes.by_key.size < 0.51 * 2**20
 
 
@@ -365,6 +367,32 @@ def test_the_interpreted_hopper_kernels_equal_the_xla_path() -> None:
     with plgpu.force_gpu_interpret_mode():
         got = jax.block_until_ready(with_gradients(attention("hopper"))(*inputs))
     assert_close(got, with_gradients(attention("xla"))(*inputs), TOLERANCE[jnp.bfloat16])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="interpret mode needs jax 0.12")
+def test_the_interpreted_hopper_kernels_take_wide_heads_and_every_option() -> None:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    # A chain to 400, and a branch from its token 99. Query tile 1 sees all of key tile 0, and
+    # tile 2 sees it through the window. Tile 3 sees it only from the branch.
+    subtree_end = jnp.asarray(np.repeat([512, 400, 512], [100, 300, 112])[None], jnp.int32)
+    inputs = *operands(4 * TILE, 1, 1, 256, jnp.bfloat16), subtree_end
+    scoring = Scoring(window=2 * TILE, scale=0.1, cap=3.0)
+    with plgpu.force_gpu_interpret_mode():
+        got = jax.block_until_ready(with_options("hopper", scoring)(*inputs))
+    assert_close(got, with_options(None, scoring)(*inputs), TOLERANCE[jnp.bfloat16])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "window"), [(64, 128), (128, 1000), (256, 512), (256, None)])
+def test_the_hopper_kernels_take_every_option_on_a_gpu(dim: int, window: int | None) -> None:
+    mesh, scoring = make_mesh(backend=None), Scoring(window, cap=5.0)
+    if attention_path(mesh, dim, jnp.bfloat16) != "hopper":
+        pytest.skip("needs a Hopper GPU")
+    inputs = *operands(4096, 4, 2, dim, jnp.bfloat16), random_forests(4096, 0.001, padding=300)
+    got, want = (with_options(path, scoring, mesh)(*inputs) for path in ("hopper", None))
+    assert_close(got, want, 2 * TOLERANCE[jnp.bfloat16])
 
 
 @pytest.mark.gpu
