@@ -183,7 +183,8 @@ class Renderer:
         texts, calls = [message.content], []
         for call in message.tool_calls:
             if isinstance(call.arguments, dict) or self._format == JSON:
-                calls.append(ToolCall(*_shielded([call.name, call.arguments], markup), id=call.id))
+                name, arguments = _shielded([call.name, call.arguments], markup)
+                calls.append(ToolCall(name, arguments, call.id))
             else:  # these formats have no place for arguments that do not parse
                 texts.append(f"{call.name}({call.arguments})")
         content, reasoning = _shielded(["\n".join(filter(None, texts)), message.reasoning], markup)
