@@ -35,7 +35,7 @@ PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 SOURCES = "configs", "docs", "engine", "harness_space", "proxy", "rollout", "tests", "tools", ".ci"
 OTHER_PROGRAMS_FLAGS = """
     --context-length --enable-lora --enable-return-routed-experts --lora-target-modules
-    --max-lora-rank --model-path --moe-runner-backend --tool-call-parser
+    --max-lora-rank --model-path --moe-runner-backend --tool-call-parser --json-model-override-args
     --address --generate --head --num-cpus
     --gpus-per-node --nodes --ntasks-per-node --signal
     --fork --map-root-user --mount --mount-proc --pid
