@@ -11,10 +11,13 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from plain_gemma import plain_gemma_hidden
 
 from whiffletree.engine.kernels.attention_types import PLAIN
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.layers.attention import Attention
+from whiffletree.engine.model.layers.biased_moe import BiasedMoE
+from whiffletree.engine.model.layers.gemma_attention import GemmaAttention
 from whiffletree.engine.model.layers.mlp import MLP
 from whiffletree.engine.model.layers.moe import MoE
 from whiffletree.engine.model.layers.short_conv import ShortConv
@@ -166,6 +169,8 @@ def plain_attention(q, k, v, visible, depth, scoring=PLAIN, sinks=None):
 
 def plain_hidden(model, tokens, routes=None):
     """Of ordinary sequences, with none of the engine's layers. `routes` fixes the experts."""
+    if isinstance(model.architecture.blocks[0].mixer, GemmaAttention):
+        return plain_gemma_hidden(model, tokens)
     taken, routes = collections.Counter(), iter(routes or ())
 
     def weight(name):  # each use takes the next of the stack
@@ -202,6 +207,16 @@ def plain_hidden(model, tokens, routes=None):
                 return linear("conv_out", after * (x + weight("conv_bias")))
             case MLP():
                 return linear("down", jax.nn.silu(linear("gate", x)) * linear("up", x))
+            case BiasedMoE(gating=gating):
+                logits = linear("router", x)
+                least = jax.lax.top_k(logits, layer.experts_per_token)[0][..., -1:]
+                shares = jax.nn.softmax(logits, where=logits >= least)
+                both = jnp.einsum("rtd,egfd->rtegf", x, weight("expert_gate_up"))
+                both = jnp.minimum(both + weight("expert_gate_up_bias"), gating.limit)
+                gate, up = both[..., 0, :], jnp.maximum(both[..., 1, :], -gating.limit)
+                inner = jax.nn.silu(gating.alpha * gate) / gating.alpha * (up + 1)
+                outputs = jnp.einsum("rtef,edf->rted", inner, weight("expert_down"))
+                return ((outputs + weight("expert_down_bias")) * shares[..., None]).sum(-2)
             case MoE():
                 shares = jax.nn.softmax(linear("router", x))
                 own = jax.lax.top_k(shares, layer.experts_per_token)[1]
@@ -219,7 +234,8 @@ def plain_hidden(model, tokens, routes=None):
 
 
 def plain_logits(model, tokens, routes=None):
-    return plain_hidden(model, tokens, routes) @ model.head.T
+    logits, cap = plain_hidden(model, tokens, routes) @ model.head.T, model.architecture.logit_cap
+    return cap * jnp.tanh(logits / cap) if cap else logits
 
 
 def plain_logprobs(model, calls, temperature=1.0, routes=None):

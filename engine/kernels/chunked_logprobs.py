@@ -19,11 +19,16 @@ def cpu_slabs(vocab_size: int) -> int:
     return next(n for n in range(max(1, vocab_size // _SLAB_ROWS), 0, -1) if vocab_size % n == 0)
 
 
+def soft_capped(logits: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 # The number of chunks is data, and automatic differentiation cannot reverse such a loop.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def chunked_logprobs(
     chunk: int,
     slabs: int,
+    cap: float | None,
     hidden: _Hidden,
     head: _Head,
     target: Int[Array, "rows targets"],
@@ -34,21 +39,19 @@ def chunked_logprobs(
 
     The backward pass goes through the vocabulary in `slabs` parts.
     """
-    return _forward(chunk, slabs, hidden, head, target, chunks, temperature)[0]
+    return _forward(chunk, slabs, cap, hidden, head, target, chunks, temperature)[0]
 
 
-def _logits(
-    hidden: _Hidden, head: _Head, temperature: Float[Array, ""]
-) -> Float[Array, "rows targets vocab"]:
+def _logits(hidden: _Hidden, head: _Head, cap: float | None) -> Float[Array, "rows targets vocab"]:
     logits = jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
-    return logits / temperature
+    return soft_capped(logits, cap)
 
 
-def _forward(chunk: int, _: int, *operands: Array) -> tuple[_PerTarget, _Saved]:
+def _forward(chunk: int, _: int, cap: float | None, *operands: Array) -> tuple[_PerTarget, _Saved]:
     hidden, head, target, chunks, temperature = operands
 
     def step(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = _logits(_chunk(hidden, index, chunk), head, temperature)
+        logits = _logits(_chunk(hidden, index, chunk), head, cap) / temperature
         picked = jnp.take_along_axis(logits, _chunk(target, index, chunk)[..., None], -1)[..., 0]
         total = jax.nn.logsumexp(logits, -1)
         return _with_chunk(carry[0], index, picked - total), _with_chunk(carry[1], index, total)
@@ -59,14 +62,14 @@ def _forward(chunk: int, _: int, *operands: Array) -> tuple[_PerTarget, _Saved]:
 
 
 def _backward(
-    chunk: int, slabs: int, saved: _Saved, d_out: _PerTarget
+    chunk: int, slabs: int, cap: float | None, saved: _Saved, d_out: _PerTarget
 ) -> tuple[_Hidden, _Head, None, None, None]:
     hidden, head, target, chunks, temperature, totals = saved
     if slabs > 1:  # given each softmax's total, a slab's gradient needs no other slab
 
         def add(d_hidden: Array, slab: tuple[Array, Array]) -> tuple[Array, Array]:
             own = hidden, slab[0], target - slab[1], chunks, temperature, totals
-            addition, d_slab, *_ = _backward(chunk, 1, own, d_out)
+            addition, d_slab, *_ = _backward(chunk, 1, cap, own, d_out)
             return d_hidden + addition, d_slab
 
         parts = head.reshape(slabs, -1, head.shape[1]), jnp.arange(0, len(head), len(head) // slabs)
@@ -77,8 +80,11 @@ def _backward(
         states, wanted, total, d = (
             _chunk(x, index, chunk) for x in (hidden, target, totals, d_out)
         )
-        probability = jnp.exp(_logits(states, head, temperature) - total[..., None])
+        logits = _logits(states, head, cap)
+        probability = jnp.exp(logits / temperature - total[..., None])
         d_logits = (jax.nn.one_hot(wanted, len(head)) - probability) * (d / temperature)[..., None]
+        if cap:
+            d_logits *= 1 - (logits / cap) ** 2
         d_logits = d_logits.astype(head.dtype)
         d_head = jnp.einsum("pcv,pcd->vd", d_logits, states, preferred_element_type=jnp.float32)
         return _with_chunk(carry[0], index, d_logits @ head), carry[1] + d_head

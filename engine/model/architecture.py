@@ -43,6 +43,11 @@ class Architecture:
     """What the decoder's Hugging Face names begin with. Inside a vision wrapper it is longer."""
     zero_centred_norms: bool = False
     """Whether a norm scales by 1 + weight."""
+    embedding_scale: float = 1
+    per_layer_input_size: int = 0
+    """The size of each block's own embedding of a token, if the model has those."""
+    logit_cap: float | None = None
+    """A final logit z becomes `cap * tanh(z / cap)`, before any temperature."""
 
     def __post_init__(self) -> None:
         # A layer finds its part of a token's routes by counting the layers that equal it.

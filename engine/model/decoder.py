@@ -1,6 +1,7 @@
 """One decoder for every family: an embedding, the architecture's blocks, and a final norm."""
 
-from collections.abc import Callable, Iterator, Mapping
+import collections
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int, UInt16
 
+from whiffletree.engine.model import per_layer_inputs
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.layers.base import (
     Cache,
@@ -82,17 +84,37 @@ class Decoder:
             pinned: Array = jax.lax.with_sharding_constraint(x, sharding(tree.mesh, *axes))
             return pinned
 
-        def run(block: Block, x: Hidden, arrays: dict[str, Array]) -> Hidden:
-            for layer, norm, w in self._layers_of(block, arrays, times_transposed):
-                x = pin(x + passes[layer](w.norm(norm, x), w), PACKS, "sequence")
-            return x
+        def embed(name: str) -> Float[Array, "packs tokens size"]:
+            # Gathered first, since otherwise every device would look up the tokens of every pack.
+            return pin(self._embed(pin(self.weight(name), "tensor"), tokens), PACKS, "sequence")
+
+        type Carry = tuple[Hidden, dict[str, Array]]
+
+        def compute(block: Block, carry: Carry, arrays: dict[str, Array]) -> Carry:
+            x, written = carry[0], dict[str, Array]()
+            shared = collections.ChainMap(written, carry[1])
+            for layer, norm, w in self._layers_of(block, arrays, times_transposed, shared):
+                out = passes[layer](x if layer.takes_residual() else w.norm(norm, x), w)
+                x = pin(out if layer.takes_residual() else x + out, PACKS, "sequence")
+            return x, written
+
+        policy = _KEEP_ATTENTION if remat else _KEEP_PRODUCTS
+        checkpointed = jax.checkpoint(compute, policy=policy, static_argnums=(0,))
+
+        def run(block: Block, carry: Carry, arrays: dict[str, Array]) -> Carry:
+            # What a block only reads bypasses the checkpoint, so a scan does not save each copy.
+            x, written = checkpointed(block, carry, arrays)
+            return x, carry[1] | written
 
         tokens, position = (pin(each, PACKS, "sequence") for each in (tokens, tree.position))
         passes = {layer: layer.tree_pass(tree._replace(position=position)) for layer in a.layers}
-        # Gathered first, since otherwise every device would look up the tokens of every pack.
-        x = pin(self._embed(pin(self.weight("embedding"), "tensor"), tokens), PACKS, "sequence")
-        policy = _KEEP_ATTENTION if remat else _KEEP_PRODUCTS
-        x = self._scan(jax.checkpoint(run, policy=policy, static_argnums=(0,)), x, self.weight)
+        x, inputs = self._inputs(embed, times_transposed)
+        shared = {
+            name: pin(jnp.zeros((*tokens.shape, *shape), x.dtype), PACKS, "sequence")
+            for layer in a.layers
+            for name, shape in layer.shared().items()
+        }
+        x, _ = self._scan(run, (x, shared), self.weight, inputs)
         return rms_norm(x, self.weight("final_norm"), a.norm_epsilon, a.zero_centred_norms)
 
     def decode_step(
@@ -106,22 +128,34 @@ class Decoder:
         def run(block: Block, carry: Carry, numbers: dict[str, Array]) -> Carry:
             x, caches, routes = carry
             by_layer = dict(zip(steps, caches, strict=True))
-            arrays = {n: at if n == _INDICES else self.weight(n)[at] for n, at in numbers.items()}
-            for layer, norm, w in self._layers_of(block, arrays, matmul):
-                change, cache = steps[layer](w.norm(norm, x), w, by_layer[layer])
+            given = _INDICES, *inputs
+            arrays = {n: at if n in given else self.weight(n)[at] for n, at in numbers.items()}
+            for layer, norm, w in self._layers_of(block, arrays, matmul, {}):
+                whole, owner = layer.takes_residual(), layer.cache_owner()
+                out, cache = steps[layer](x if whole else w.norm(norm, x), w, by_layer[owner])
                 if layer.routes_per_token():
                     routes = routes.at[:, :, w.index].set(cache.pop("routes").astype(routes.dtype))
-                x, by_layer[layer] = x + change, cache
+                x, by_layer[owner] = out if whole else x + out, cache
             return x, tuple(by_layer.values()), routes
 
         per_layer = max(layer.routes_per_token() for layer in a.layers)
         routes = jnp.zeros((*tokens.shape, a.route_width // (per_layer or 1), per_layer), "uint16")
-        start: Carry = self._embed(self.weight("embedding"), tokens), caches, routes
+        x, inputs = self._inputs(lambda name: self._embed(self.weight(name), tokens), matmul)
+        start: Carry = x, caches, routes
         # The scans run over numbers, and `run` indexes the weights. Splitting the weights
         # between the scans suits a gradient, but here it would copy them in every call.
-        x, caches, routes = self._scan(run, start, lambda name: jnp.arange(len(self.weight(name))))
+        x, caches, routes = self._scan(
+            run, start, lambda name: jnp.arange(len(self.weight(name))), inputs
+        )
         hidden = rms_norm(x, self.weight("final_norm"), a.norm_epsilon, a.zero_centred_norms)
         return hidden, caches, routes.reshape(*tokens.shape, a.route_width)
+
+    def _inputs(
+        self, embed: Callable[[str], Float[Array, "rows tokens size"]], matmul: Matmul
+    ) -> tuple[Hidden, dict[str, Float[Array, "blocks rows tokens size"]]]:
+        """The first hidden states, and what else each block is given of the tokens."""
+        x = embed("embedding") * self.architecture.embedding_scale
+        return x, per_layer_inputs.inputs(self.architecture, embed, self.weight, x, matmul)
 
     def _embed(
         self, table: Float[Array, "vocab hidden"], tokens: Int[Array, "rows tokens"]
@@ -134,25 +168,33 @@ class Decoder:
         run: Callable[[Block, Carry, dict[str, Array]], Carry],
         carry: Carry,
         stack: Callable[[str], Array],
+        inputs: dict[str, Array],
     ) -> Carry:
-        """Gives `run` each block's entry of `stack(name)`, for every weight that the block has."""
+        """Gives `run` each block's entry of `inputs`, and of `stack(name)` for its weights."""
         a = self.architecture
         table = base_table(a) | weight_table(a)
         users = {name: {a.blocks[n] for n in w.blocks} for name, w in table.items() if w.blocks}
         stacks = {name: stack(name) for name in users}
         order = [layer for block in a.blocks for layer in block]
         indices = [order[:at].count(layer) for at, layer in enumerate(order)]
-        stacks[_INDICES] = jnp.array(indices).reshape(len(a.blocks), -1)
-        return scan_blocks(run, carry, a.blocks, stacks, users | {_INDICES: set(a.blocks)})
+        for_all = inputs | {_INDICES: jnp.array(indices).reshape(len(a.blocks), -1)}
+        users |= {name: set(a.blocks) for name in for_all}
+        return scan_blocks(run, carry, a.blocks, stacks | for_all, users)
 
     def _layers_of(
-        self, block: Block, arrays: Mapping[str, Array], matmul: Matmul
+        self,
+        block: Block,
+        arrays: Mapping[str, Array],
+        matmul: Matmul,
+        shared: MutableMapping[str, Array],
     ) -> Iterator[tuple[Layer, str, LayerWeights]]:
         """Each layer of a block, with the name of the norm before it and its weights."""
         a = self.architecture
         scale = a.adapter.scale if a.adapter else None
         for layer, norm, index in zip(block, BLOCK_NORMS, arrays[_INDICES], strict=True):
-            w = LayerWeights(arrays, index, a.norm_epsilon, scale, matmul, a.zero_centred_norms)
+            w = LayerWeights(
+                arrays, index, a.norm_epsilon, scale, matmul, a.zero_centred_norms, shared
+            )
             yield layer, norm, w
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from whiffletree.engine.model import gemma4, gpt_oss
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.layers.attention import Attention
 from whiffletree.engine.model.layers.base import Layer
@@ -29,6 +30,10 @@ class Family(NamedTuple):
     """The field of the configuration that holds it."""
     renamed_modules: Mapping[str, str] = {}
     """This family's names for modules, by the names that the layers and `params` give them."""
+    outer_fields: Callable[[Config], Mapping[str, Any]] = lambda config: {}
+    """Further fields of the `Architecture`, for what happens before and after the blocks."""
+    quant_method: str = ""
+    """The quantisation that its published files may have. They are read as plain weights."""
     read_as: str = ""
     """If transformers does not know this `model_type`, one whose defaults and checks suit it."""
     zero_centred_norms: bool = False
@@ -102,6 +107,13 @@ def _lfm2_mlp(config: Config, block: int) -> Layer:
     return MLP(config.hidden_size, size)
 
 
+_GEMMA4 = Family(
+    _by_layer_type(full_attention=gemma4.attention, sliding_attention=gemma4.attention),
+    gemma4.feed_forward,
+    renamed_modules=gemma4.MODULES,
+    outer_fields=gemma4.outer_fields,
+)
+
 FAMILIES = {
     "llama": Family(_by_layer_type(full_attention=_attention), _mlp),
     "qwen2": Family(
@@ -109,6 +121,14 @@ FAMILIES = {
     ),
     "qwen3": Family(_by_layer_type(full_attention=partial(_attention, qk_norm=True)), _mlp),
     "qwen3_moe": Family(_by_layer_type(full_attention=_qwen3_moe_attention), _qwen3_moe_or_mlp),
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": Family(
+        _by_layer_type(full_attention=gpt_oss.attention, sliding_attention=gpt_oss.attention),
+        gpt_oss.feed_forward,
+        renamed_modules=gpt_oss.MODULES,
+        quant_method="mxfp4",
+    ),
     "lfm2": Family(
         _by_layer_type(
             full_attention=partial(_attention, qk_norm=True, biased=()), conv=_lfm2_conv
@@ -134,7 +154,7 @@ FAMILIES = {
 class _Header(msgspec.Struct):
     model_type: str
     architectures: list[str] | None = None
-    quantization_config: object = None
+    quantization_config: dict[str, Any] | None = None
     text_config: dict[str, Any] | None = None
 
 
@@ -151,9 +171,10 @@ def family_of(fields: Mapping[str, Any], place: object) -> Family:
             f"{place}: the architecture {' '.join([found.model_type, *classes])} is not "
             f"supported; the causal models of {', '.join(FAMILIES)} are"
         )
-    if found.quantization_config:
-        raise InputError(f"{place}: quantised weights are not supported")
-    return FAMILIES[found.model_type]
+    family, quantised = FAMILIES[found.model_type], found.quantization_config
+    if quantised and (method := quantised.get("quant_method")) != family.quant_method:
+        raise InputError(f"{place}: quantised weights ({method or 'unnamed'}) are not supported")
+    return family
 
 
 def architecture_from(fields: Mapping[str, Any], place: object = "config.json") -> Architecture:
@@ -181,6 +202,7 @@ def architecture_from(fields: Mapping[str, Any], place: object = "config.json") 
         norm_epsilon=getattr(config, family.norm_epsilon),
         tied_embedding=whole.tie_word_embeddings,
         renamed_modules=tuple(family.renamed_modules.items()),
+        **family.outer_fields(config),
         prefix="model." if config is whole else "model.language_model.",
         zero_centred_norms=family.zero_centred_norms,
     )

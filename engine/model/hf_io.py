@@ -86,7 +86,7 @@ def random_decoder(architecture: Architecture, mesh: Mesh, seed: int) -> Decoder
     def make(weight: Weight) -> jax.Array:
         values = rng.standard_normal(weight.shape, np.float32)
         values *= 0.5 * weight.shape[-1] ** -0.5
-        values += "norm" in weight.stored_as
+        values += any(word in weight.stored_as for word in ("norm", "scale", "scalar"))
         array: jax.Array = jax.device_put(values, sharding(mesh, *weight.axes))
         return array
 

@@ -58,7 +58,7 @@ def save_adapter(
     if adapter is None:
         raise ValueError("the model has no adapter")
     if multihost.leads():
-        write_config(adapter, base_name, folder)
+        write_config(adapter, base_name, folder, wrapped=model.architecture.prefix != "model.")
     write_files(
         table,
         lambda name: fetch_layers(model.weight(name), table[name], dtype),
@@ -70,7 +70,9 @@ def save_adapter(
     )
 
 
-def write_config(adapter: Adapter, base_name: str | None, folder: Path) -> None:
+def write_config(
+    adapter: Adapter, base_name: str | None, folder: Path, wrapped: bool = False
+) -> None:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -82,6 +84,8 @@ def write_config(adapter: Adapter, base_name: str | None, folder: Path) -> None:
         "bias": "none",
         "inference_mode": True,
     }
+    if wrapped:  # Gemma's towers have a `q_proj` too, which PEFT would try to adapt
+        config["exclude_modules"] = r".*\.(vision|audio)_tower\..*"
     (folder / CONFIG).write_text(json.dumps(config, indent=2))
 
 

@@ -1,12 +1,16 @@
 """Reads MXFP4 tensors: blocks of 32 four-bit floats, each block scaled by a power of two."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+
+from whiffletree.proxy.text import read_text
 
 _BLOCK, _EXPONENT_BIAS = 32, 127
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -53,3 +57,9 @@ def unpacked(tensors: Mapping[str, Any]) -> dict[str, Any]:
         if len(shape := scales.get_shape()) == 3 and blocks.get_shape() == [*shape, _BLOCK // 2]:
             found[name] = _Packed(blocks, scales)
     return found
+
+
+def drop_claim(config: Path) -> None:
+    """For the `config.json` beside weights that we write, since those are never quantised."""
+    if (fields := json.loads(read_text(config))).pop("quantization_config", None):
+        config.write_text(json.dumps(fields, indent=2))

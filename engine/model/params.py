@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from jax.sharding import Mesh
 
+from whiffletree.engine.model import per_layer_inputs
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.layers.base import COLUMN_PARALLEL, Layer, Split, Weight
 from whiffletree.proxy.errors import InputError
@@ -28,6 +29,8 @@ def base_table(a: Architecture) -> dict[str, Weight]:
     }
     if not a.tied_embedding:
         table["head"] = Weight(own_name("lm_head.weight"), vocabulary, COLUMN_PARALLEL)
+    for name, weight in per_layer_inputs.weights(a).items():
+        table[name] = weight._replace(stored_as=own_name(weight.stored_as))
     in_blocks: dict[str, tuple[Weight, list[int]]] = {}
     for name, weight, blocks in _block_weights(a):
         first, owners = in_blocks.setdefault(name, (weight, []))

@@ -13,7 +13,7 @@ from pathlib import Path
 from jaxtyping import Array, Float
 
 from whiffletree.engine.config import ExportForm, StoredType, TrainConfig
-from whiffletree.engine.model import lora
+from whiffletree.engine.model import lora, mxfp4
 from whiffletree.engine.model.architecture import Adapter
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hf_io import (
@@ -141,6 +141,7 @@ def _described(
             make_tokenizer_portable(tokenizer)
         if form == "merged":  # before 4.56, transformers reads only `torch_dtype`
             _amend(config := folder / "config.json", dtype=dtype, torch_dtype=dtype)
+            mxfp4.drop_claim(config)
             if text := json.loads(config.read_bytes()).get("text_config"):
                 _amend(config, text_config=text | {"dtype": dtype})
         yield folder

@@ -17,6 +17,7 @@ import numpy as np
 
 from whiffletree.engine.config import TrainConfig
 from whiffletree.engine.kernels.tree_attention import TILE
+from whiffletree.engine.model import mxfp4
 from whiffletree.engine.model.decoder import Decoder, completed, trainable
 from whiffletree.engine.model.hf_io import save_weights
 from whiffletree.engine.model.lora import adapted, save_adapter
@@ -160,6 +161,7 @@ class _Served:
     def _load(self, folder: Path, version: int, probe: Probe, adapter: bool) -> dict[str, float]:
         if not adapter:
             shutil.copyfile(self._policy.folder / "config.json", folder / "config.json")
+            mxfp4.drop_claim(folder / "config.json")
         taken = self._background.wait(self.sampler.publish(folder, version, probe, adapter))
         for earlier in set(self._folder.iterdir()) - {folder}:
             shutil.rmtree(earlier)

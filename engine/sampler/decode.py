@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, UInt16, UInt32
 
 from whiffletree.engine.kernels.cached_attention import AttentionPlan
+from whiffletree.engine.kernels.chunked_logprobs import soft_capped
 from whiffletree.engine.model.decoder import Caches, Decoder, Routes
 from whiffletree.engine.model.layers.base import CacheArray, Matmul, Step, times_transposed
 from whiffletree.engine.parallel.mesh import on_cpu, sharding
@@ -158,6 +159,7 @@ def decode(
             logits = _cpu_matmul(used)(hidden, model.head)
         else:
             logits = jnp.einsum("rd,vd->rv", hidden, model.head, preferred_element_type=jnp.float32)
+        logits = soft_capped(logits, model.architecture.logit_cap)
         ids, logprobs = _draw(logits / temperature[:, None], row, seed, drawn + step)
         out = Decoded(
             cache,

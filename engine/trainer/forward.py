@@ -43,5 +43,6 @@ def target_logprobs(
     head = jax.lax.with_sharding_constraint(model.head, sharding(mesh, "tensor"))
     chunks = -(-batch.targets.max() // (chunk * ways))
     slabs = cpu_slabs(len(head)) if on_cpu(mesh) and mesh.shape["tensor"] == 1 else 1
-    found = chunked_logprobs(chunk, slabs, states, head, by_device(target), chunks, temperature)
+    cap, target = model.architecture.logit_cap, by_device(target)
+    found = chunked_logprobs(chunk, slabs, cap, states, head, target, chunks, temperature)
     return found.reshape(packs, ways, -1).swapaxes(1, 2).reshape(packs, -1)[:, :length]

@@ -27,6 +27,7 @@ from whiffletree.tools.flags import parse
         ("qwen3_30b_a3b", 30_532_122_624, 65536, 128),
         ("qwen3_30b_a3b_ppo", 30_532_122_624, 65536, 128),
         ("lfm2_multi_harness", 2_697_198_592, 65536, 256),
+        ("gpt_oss_20b", 20_914_757_184, 40960, 128),
     ],
 )
 def test_a_preset_ships_its_models_sizes_and_suits_4_or_8_devices(

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple, Protocol
 
 import jax
@@ -57,6 +57,18 @@ class Layer(Protocol):
     def cache(self, slots: int) -> dict[str, "CacheArray"]:
         """What one such layer keeps between the calls of a sampler that holds `slots` tokens."""
         return {}
+
+    def cache_owner(self) -> "Layer":
+        """The layer whose cache `decode_step` is given, for one that reuses another's keys."""
+        return self
+
+    def shared(self) -> dict[str, tuple[int, ...]]:
+        """What `tree_pass` leaves in `LayerWeights.shared`, with its shape for one token."""
+        return {}
+
+    def takes_residual(self) -> bool:
+        """If so, the layer is given the residual stream itself, and returns the whole new one."""
+        return False
 
     def lookback(self) -> int:
         """How many ancestors of a token `decode_step` finds through `Step.window`."""
@@ -162,9 +174,16 @@ class LayerWeights:
     lora_scale: float | None
     matmul: Matmul
     zero_centred_norms: bool = False
+    shared: MutableMapping[str, Array] = dataclasses.field(default_factory=dict)
+    """What the layers of a tree pass leave for later ones, each [packs, tokens, ...]."""
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
+
+    def under(self, prefix: str) -> "LayerWeights":
+        """The arrays whose short names begin with `prefix`, by the rest of their names."""
+        own = {n.removeprefix(prefix): x for n, x in self.arrays.items() if n.startswith(prefix)}
+        return dataclasses.replace(self, arrays=own)
 
     def linear(self, name: str, x: Float[Array, "*batch in"]) -> Float[Array, "*batch out"]:
         """Applies a matrix, with its LoRA adapter and its bias if it has them."""

@@ -29,6 +29,9 @@ from whiffletree.engine.kernels.attention_types import Scoring
 from whiffletree.engine.kernels.experts import Experts
 from whiffletree.engine.kernels.moe_dispatch import moe_sharded
 from whiffletree.engine.model.hf_io import abstract_decoder, load_decoder, random_decoder
+from whiffletree.engine.model.layers.biased_moe import BiasedMoE, ClampedSwiGLU
+from whiffletree.engine.model.layers.gemma_attention import GemmaAttention
+from whiffletree.engine.model.layers.gemma_feed_forward import GemmaFeedForward, GemmaMoE, geglu
 from whiffletree.engine.model.layers.moe import MoE
 from whiffletree.engine.model.layers.short_conv import ShortConv
 from whiffletree.engine.model.scan import scan_blocks
@@ -57,6 +60,23 @@ SLIDING = dataclasses.replace(
 )
 WINDOWED = small((SLIDING, DENSE_MLP), (ATTENTION, DENSE_MLP))
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LOCAL = GemmaAttention(32, 4, 2, 4, (1, 0.1), True, scoring=Scoring(7, 0.3), shares_keys=True)
+GLOBAL = dataclasses.replace(
+    LOCAL,
+    head_dim=8,
+    rope_frequencies=(1, 0.1, 0, 0),
+    scoring=Scoring(scale=0.2),
+    keys_as_values=True,
+)
+AFTER = GemmaFeedForward(32, 24, GemmaMoE(32, 16, 4, 2, True, geglu), per_layer_input_size=8)
+GEMMA = dataclasses.replace(
+    small(*[(each, AFTER) for each in (LOCAL, LOCAL, GLOBAL, *[LOCAL.reusing(1)] * 2)]),
+    embedding_scale=32**0.5,
+    per_layer_input_size=8,
+    logit_cap=1.5,
+)
+SINKS = dataclasses.replace(ATTENTION, scoring=Scoring(7), sinks=True)
+GPT_OSS = small(*[(SINKS, BiasedMoE(32, 16, 4, 2, True, ClampedSwiGLU(1.7, 0.6)))] * 2)
 
 
 @functools.partial(jax.jit, static_argnames="mesh")
@@ -102,6 +122,10 @@ def assert_close(ours, expected, tolerance=2e-5):
     ("architecture", "mesh", "length"),
     [
         (MOE, "expert=2,sequence=2,tensor=2", 256),
+        pytest.param(GEMMA, "fsdp=2,sequence=2,tensor=2", 256, marks=pytest.mark.slow, id="gemma4"),
+        pytest.param(
+            GPT_OSS, "fsdp=2,expert=2,tensor=2", 128, marks=pytest.mark.slow, id="gpt_oss"
+        ),
         (HYBRID, "fsdp=2,sequence=2,tensor=2", 256),
         pytest.param(MOE, "data=2,fsdp=2,expert=2", 128, marks=pytest.mark.slow),
         pytest.param(WINDOWED, "fsdp=2,sequence=2,tensor=2", 256, marks=pytest.mark.slow),
@@ -192,6 +216,8 @@ def test_experts_cost_about_what_the_chosen_ones_must_and_lower_for_a_gpu():
     ("architecture", "mesh"),
     [
         (MOE, "expert=2,tensor=2"),
+        pytest.param(GEMMA, "data=1", marks=pytest.mark.slow, id="gemma4"),
+        pytest.param(GPT_OSS, "expert=2,tensor=2", marks=pytest.mark.slow, id="gpt_oss"),
         (HYBRID, "data=1"),
         pytest.param(MIXED, "data=1", marks=pytest.mark.slow),
         pytest.param(WINDOWED, "tensor=2", marks=pytest.mark.slow),
@@ -287,3 +313,37 @@ def test_train_runs_end_to_end_and_its_export_reloads(tmp_path, family, mesh, ch
     exported, again, start = (load_decoder(x, ONE) for x in (run.export, tmp_path / "again", model))
     jax.tree.map(np.testing.assert_array_equal, exported, again)
     assert all(np.any(exported.weight(name) != start.weight(name)) for name in start.weights)
+
+
+TINY_GEMMA = {
+    "model_type": "gemma4_text",
+    "layer_types": ["full_attention"] * 2,
+    "num_kv_shared_layers": 1,
+    "use_double_wide_mlp": True,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 1024,
+    "final_logit_softcapping": 30.0,
+}
+TINY_GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "flags"),
+    [(TINY_GEMMA, ["--algorithm=ppo", "--lora_rank=8"]), (TINY_GPT_OSS | {"head_dim": 16}, [])],
+    ids=["gemma4", "gpt_oss"],
+)
+def test_the_sampler_follows_the_trainer_through_updates(tmp_path, changes, flags):
+    (model := tmp_path / "model").mkdir()
+    make_tiny_model(model, architectures=None, **changes)
+    flags = [
+        *("--config=smoke", f"--model={model}", "--mesh=data=1", f"--run_dir={tmp_path / 'run'}"),
+        *("--eval_episodes=0", "--warm_start_steps=20", "--steps=2", "--length_penalty=0.01"),
+        *("--groups_per_step=2", "--group_size=4", *flags),
+    ]
+    train(parse(TrainConfig, flags), Silent())
+    run = RunFolder(tmp_path / "run")
+    assert [line["logprob_gap"] < 1e-5 for line in run.metrics.read()] == [True, True]
+    exported, start = (load_decoder(folder, ONE) for folder in (run.export, model))
+    assert any(np.any(exported.weight(name) != start.weight(name)) for name in start.weights)

@@ -1,5 +1,7 @@
 """Needs the `parity` extra."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import transformers
 from support import SMOLLM, call, episode, plain_logits, shard_of
 
 from whiffletree.engine.config import LoraConfig
+from whiffletree.engine.kernels.chunked_logprobs import soft_capped
 from whiffletree.engine.model.hf_io import load_decoder, random_decoder, save_weights
 from whiffletree.engine.model.hub import locate, read_architecture
 from whiffletree.engine.model.lora import adapted, save_adapter
@@ -28,7 +31,34 @@ LLAMA3 = {
     "original_max_position_embeddings": 64,
 }
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+GEMMA = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 9,
+    "final_logit_softcapping": 4.0,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+}
+GEMMA_SMALL = GEMMA | {
+    "num_hidden_layers": 5,
+    "layer_types": [*GEMMA["layer_types"], "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 96,
+}
+GEMMA_MOE = GEMMA | {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+GPT_OSS = {"num_local_experts": 6, "head_dim": 16, "sliding_window": 9, "intermediate_size": 96}
 CASES = {
+    "gemma4_moe": ("gemma4_text", GEMMA_MOE),
+    "gpt_oss": ("gpt_oss", GPT_OSS | {"swiglu_limit": 2.0}),
     "llama": ("llama", {"tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
@@ -62,7 +92,7 @@ def trainers_logits(model):
     tree = shard_of([episode(1, call(TOKENS.tolist(), [0]))]).tree
     [batch] = pack_tree(tree, np.arange(1), np.ones(1), 128, 1)
     hidden = jax.jit(tree_hidden, static_argnums=(2, 3))(model, batch, ONE, False)
-    return hidden[0, : len(TOKENS)] @ model.head.T
+    return soft_capped(hidden[0, : len(TOKENS)] @ model.head.T, model.architecture.logit_cap)
 
 
 def save_random_model(case, folder):
@@ -71,7 +101,7 @@ def save_random_model(case, folder):
     family, options = CASES[case]
     sizes = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 3, "vocab_size": 96}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
+    config = transformers.AutoConfig.for_model(family, **sizes | heads | options)
     torch.manual_seed(0)
     theirs = transformers.AutoModelForCausalLM.from_config(config)
     for weight in theirs.parameters():  # biases start at 0 and norms at 1, which would hide them
@@ -115,6 +145,68 @@ def test_an_adapter_has_the_trainers_logits_in_peft_and_merged(tmp_path, case, t
     np.testing.assert_allclose(ours, logits, atol=5e-4)
     export_model(model, base, merged, "float32")
     np.testing.assert_allclose(ours, their_logits(merged), atol=5e-4)
+
+
+def test_gemma4_in_its_wrapper_has_transformers_logits_with_an_adapter_too(tmp_path):
+    import peft
+    import safetensors.numpy
+    import torch
+
+    base, adapter, merged = (tmp_path / name for name in ("base", "adapter", "merged"))
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    text = sizes | {"num_key_value_heads": 2, "vocab_size": 96} | GEMMA_SMALL
+    vision = sizes | {"num_key_value_heads": 4, "num_hidden_layers": 1, "head_dim": 8}
+    config = transformers.AutoConfig.for_model("gemma4", text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in theirs.state_dict().items():
+        weight += 0.2 * torch.randn_like(weight) * ("language_model" in name)
+    theirs.save_pretrained(base)
+    frozen, expected = load_decoder(base, ONE), their_logits(base)
+    np.testing.assert_allclose(trainers_logits(frozen), expected, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(plain_logits)(frozen, TOKENS[None])[0], expected, atol=1e-4)
+
+    model = random_decoder(adapted(frozen.architecture, LoraConfig(lora_rank=4)), ONE, 0).on(frozen)
+    ours = trainers_logits(model)
+    assert np.abs(ours - expected).max() > 1
+    export_model(model, base, merged, "float32")
+    np.testing.assert_allclose(ours, their_logits(merged), atol=1e-4)
+    before, after = (safetensors.numpy.load_file(f / "model.safetensors") for f in (base, merged))
+    passed = [name for name in before if "language_model" not in name]
+    assert passed
+    assert all(before[name].tobytes() == after[name].tobytes() for name in passed)
+    adapter.mkdir()
+    save_adapter(model, adapter, base_name=str(base))
+    logits = peft.PeftModel.from_pretrained(theirs, adapter)(torch.tensor(TOKENS[None])).logits
+    np.testing.assert_allclose(ours, logits[0].detach().numpy(), atol=1e-4)
+
+
+def test_mxfp4_experts_are_read_as_transformers_reads_them_and_exported_plain(tmp_path):
+    import safetensors.numpy
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    base, out, rng = tmp_path / "base", tmp_path / "out", np.random.default_rng(0)
+    save_random_model("gpt_oss", base)
+    plain = safetensors.numpy.load_file(base / "model.safetensors")
+    packed = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj")]:
+        experts, inputs, outputs = packed.pop(name).shape
+        blocks = rng.integers(256, size=(experts, outputs, inputs // 32, 16), dtype=np.uint8)
+        scales = rng.integers(121, 125, size=blocks.shape[:-1], dtype=np.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        unpacked = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales))
+        plain[name] = unpacked.float().numpy()
+    safetensors.numpy.save_file(packed, base / "model.safetensors")
+    claim = {"quantization_config": {"quant_method": "mxfp4"}}
+    (config := base / "config.json").write_text(json.dumps(json.loads(config.read_text()) | claim))
+
+    # This mesh cuts through blocks of 32.
+    export_model(load_decoder(base, make_mesh("fsdp=2,expert=2,tensor=2")), base, out, "float32")
+    np.testing.assert_equal(safetensors.numpy.load_file(out / "model.safetensors"), plain)
+    assert "quant" not in (out / "config.json").read_text()
+    ours = trainers_logits(load_decoder(base, ONE))
+    np.testing.assert_allclose(ours, their_logits(out), atol=1e-4)
 
 
 def test_smollm2_has_transformers_logits():
