@@ -184,6 +184,8 @@ def plain_hidden(model, tokens, routes=None):
         return scale * x / jnp.sqrt((x * x).mean(-1, keepdims=True) + a.norm_epsilon)
 
     def rotate(x, layer):
+        if not layer.rope_frequencies:
+            return x
         turn = np.exp(1j * np.outer(np.arange(x.shape[1]), layer.rope_frequencies))[:, None]
         x, rest = jnp.split(x, [2 * turn.shape[-1]], -1)
         turned = jax.lax.complex(*jnp.split(x, 2, -1)) * turn * layer.rope_scale
@@ -192,8 +194,11 @@ def plain_hidden(model, tokens, routes=None):
     def apply(layer, x):
         match layer:
             case Attention():
-                q, k, v = (linear(n, x).reshape(*tokens.shape, -1, layer.head_dim) for n in "qkv")
-                if layer.qk_norm:
+                q, k, v = (linear(name, x) for name in "qkv")
+                if layer.norm_across_heads:
+                    q, k = norm(q, weight("q_norm")), norm(k, weight("k_norm"))
+                q, k, v = (each.reshape(*tokens.shape, -1, layer.head_dim) for each in (q, k, v))
+                if layer.qk_norm and not layer.norm_across_heads:
                     q, k = norm(q, weight("q_norm")), norm(k, weight("k_norm"))
                 q, k = (rotate(each, layer) for each in (q, k))
                 depth, sinks = np.arange(q.shape[1])[None], weight("sinks") if layer.sinks else None
@@ -228,8 +233,8 @@ def plain_hidden(model, tokens, routes=None):
 
     a, x = model.architecture, model.weights["embedding"][tokens]
     for mixer, feed_forward in a.blocks:
-        x += apply(mixer, norm(x, weight("attention_norm")))
-        x += apply(feed_forward, norm(x, weight("mlp_norm")))
+        for layer, scale in (mixer, weight("attention_norm")), (feed_forward, weight("mlp_norm")):
+            x += norm(apply(layer, x), scale) if a.norms_after else apply(layer, norm(x, scale))
     return norm(x, model.weights["final_norm"])
 
 

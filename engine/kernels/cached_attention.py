@@ -47,7 +47,8 @@ def within_window(
     """The plan without the reads of blocks that lie wholly before their rows' windows."""
 
     def kept(reads: Reads) -> Reads:
-        block, rows = jnp.ravel(reads.block), jnp.reshape(reads.rows, (reads.block.size, -1))
+        block = jnp.asarray(reads.block).ravel()
+        rows = jnp.asarray(reads.rows).reshape(len(block), -1)
         last_key = jnp.asarray(plan.starts)[block] + plan.slots.shape[1] - 1
         gap = positions[:, 0].at[rows].get(mode="clip") - last_key[:, None]
         live = ((rows < len(positions)) & (gap < window)).any(1)

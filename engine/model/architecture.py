@@ -48,6 +48,8 @@ class Architecture:
     """The size of each block's own embedding of a token, if the model has those."""
     logit_cap: float | None = None
     """A final logit z becomes `cap * tanh(z / cap)`, before any temperature."""
+    norms_after: bool = False
+    """Whether a block computes `x += norm(layer(x))`, with no norm before the layer."""
 
     def __post_init__(self) -> None:
         # A layer finds its part of a token's routes by counting the layers that equal it.

@@ -94,8 +94,8 @@ class Decoder:
             x, written = carry[0], dict[str, Array]()
             shared = collections.ChainMap(written, carry[1])
             for layer, norm, w in self._layers_of(block, arrays, times_transposed, shared):
-                out = passes[layer](x if layer.takes_residual() else w.norm(norm, x), w)
-                x = pin(out if layer.takes_residual() else x + out, PACKS, "sequence")
+                out = passes[layer](self._given(layer, norm, w, x), w)
+                x = pin(self._joined(layer, norm, w, x, out), PACKS, "sequence")
             return x, written
 
         policy = _KEEP_ATTENTION if remat else _KEEP_PRODUCTS
@@ -131,11 +131,11 @@ class Decoder:
             given = _INDICES, *inputs
             arrays = {n: at if n in given else self.weight(n)[at] for n, at in numbers.items()}
             for layer, norm, w in self._layers_of(block, arrays, matmul, {}):
-                whole, owner = layer.takes_residual(), layer.cache_owner()
-                out, cache = steps[layer](x if whole else w.norm(norm, x), w, by_layer[owner])
+                owner = layer.cache_owner()
+                out, cache = steps[layer](self._given(layer, norm, w, x), w, by_layer[owner])
                 if layer.routes_per_token():
                     routes = routes.at[:, :, w.index].set(cache.pop("routes").astype(routes.dtype))
-                x, by_layer[owner] = out if whole else x + out, cache
+                x, by_layer[owner] = self._joined(layer, norm, w, x, out), cache
             return x, tuple(by_layer.values()), routes
 
         per_layer = max(layer.routes_per_token() for layer in a.layers)
@@ -149,6 +149,16 @@ class Decoder:
         )
         hidden = rms_norm(x, self.weight("final_norm"), a.norm_epsilon, a.zero_centred_norms)
         return hidden, caches, routes.reshape(*tokens.shape, a.route_width)
+
+    def _given(self, layer: Layer, norm: str, w: LayerWeights, x: Hidden) -> Hidden:
+        """What a layer reads of the residual stream."""
+        return x if layer.takes_residual() or self.architecture.norms_after else w.norm(norm, x)
+
+    def _joined(self, layer: Layer, norm: str, w: LayerWeights, x: Hidden, out: Hidden) -> Hidden:
+        """The residual stream after a layer that returned `out`."""
+        if layer.takes_residual():
+            return out
+        return x + (w.norm(norm, out) if self.architecture.norms_after else out)
 
     def _inputs(
         self, embed: Callable[[str], Float[Array, "rows tokens size"]], matmul: Matmul

@@ -1,12 +1,14 @@
 """The supported model families. Each is a row of `FAMILIES` that picks layers for a config."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
+from whiffletree.engine.kernels.attention_types import Scoring
 from whiffletree.engine.model import gemma4, gpt_oss
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.layers.attention import Attention
@@ -14,7 +16,7 @@ from whiffletree.engine.model.layers.base import Layer
 from whiffletree.engine.model.layers.mlp import MLP
 from whiffletree.engine.model.layers.moe import MoE
 from whiffletree.engine.model.layers.short_conv import ShortConv
-from whiffletree.engine.model.rotary import rope_frequencies
+from whiffletree.engine.model.rotary import rope_frequencies, rope_scale
 from whiffletree.proxy.errors import InputError
 
 type Config = Any
@@ -53,16 +55,54 @@ def _by_layer_type(**picks: Pick) -> Pick:
 
 def _attention(
     config: Config, block: int, qk_norm: bool = False, biased: tuple[str, ...] | None = None
-) -> Layer:
+) -> Attention:
     hidden_size, heads = config.hidden_size, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or hidden_size // heads
     if biased is None:
         biased = ("q", "k", "v", "o") if config.attention_bias else ()
-    if config.rope_parameters["rope_type"] == "yarn":
-        raise InputError("the rotary scaling yarn is not supported")
-    rope = rope_frequencies(config.rope_parameters, head_dim)
-    kv_heads = config.num_key_value_heads
-    return Attention(hidden_size, heads, kv_heads, head_dim, rope, qk_norm, biased)
+    rope = config.rope_parameters
+    if "rope_type" not in rope:  # each type of layer has its own
+        rope = rope[config.layer_types[block]]
+    sizes = hidden_size, heads, config.num_key_value_heads, head_dim
+    return Attention(*sizes, rope_frequencies(rope, head_dim), qk_norm, biased, rope_scale(rope))
+
+
+def _sliding(attention: Callable[[Config, int], Attention]) -> Pick:
+    """The same attention, within the configuration's `sliding_window`."""
+
+    def pick(config: Config, block: int) -> Layer:
+        if (config.sliding_window or 0) < 1:
+            raise InputError("a sliding layer needs a positive sliding_window")
+        return dataclasses.replace(attention(config, block), scoring=Scoring(config.sliding_window))
+
+    return pick
+
+
+def _full_or_sliding(attention: Callable[[Config, int], Attention]) -> Pick:
+    return _by_layer_type(full_attention=attention, sliding_attention=_sliding(attention))
+
+
+def _all_sliding_if_set(attention: Callable[[Config, int], Attention]) -> Pick:
+    """For families that have no `layer_types`: a `sliding_window` applies to every block."""
+
+    def pick(config: Config, block: int) -> Layer:
+        if config.sliding_window is None:
+            return _by_layer_type(full_attention=attention)(config, block)
+        if set(getattr(config, "layer_types", None) or ()) - {"sliding_attention"}:
+            raise InputError(f"mixed layer_types are not supported in {config.model_type}")
+        return _sliding(attention)(config, block)
+
+    return pick
+
+
+def _smollm3_attention(config: Config, block: int) -> Attention:
+    layer = _attention(config, block)
+    rotates = config.no_rope_layers[block]  # despite the name, 1 means that it does
+    return layer if rotates else dataclasses.replace(layer, rope_frequencies=(), rope_scale=1)
+
+
+def _olmo3_attention(config: Config, block: int) -> Attention:
+    return dataclasses.replace(_attention(config, block, qk_norm=True), norm_across_heads=True)
 
 
 def _require_silu(config: Config) -> None:
@@ -72,14 +112,8 @@ def _require_silu(config: Config) -> None:
 
 def _mlp(config: Config, block: int) -> Layer:
     _require_silu(config)
-    bias = config.model_type == "llama" and config.mlp_bias
+    bias = config.model_type in ("llama", "smollm3") and config.mlp_bias
     return MLP(config.hidden_size, config.intermediate_size, bias)
-
-
-def _qwen3_moe_attention(config: Config, block: int) -> Layer:
-    if config.sliding_window:
-        raise InputError("sliding-window attention is not supported")
-    return _attention(config, block, qk_norm=True)
 
 
 def _qwen3_moe_or_mlp(config: Config, block: int) -> Layer:
@@ -116,11 +150,17 @@ _GEMMA4 = Family(
 
 FAMILIES = {
     "llama": Family(_by_layer_type(full_attention=_attention), _mlp),
-    "qwen2": Family(
-        _by_layer_type(full_attention=partial(_attention, biased=("q", "k", "v"))), _mlp
+    "mistral": Family(_all_sliding_if_set(partial(_attention, biased=())), _mlp),
+    "smollm3": Family(_full_or_sliding(_smollm3_attention), _mlp),
+    "olmo3": Family(
+        _full_or_sliding(_olmo3_attention),
+        _mlp,
+        renamed_modules={
+            "input_layernorm": "post_attention_layernorm",
+            "post_attention_layernorm": "post_feedforward_layernorm",
+        },
+        outer_fields=lambda config: {"norms_after": True},
     ),
-    "qwen3": Family(_by_layer_type(full_attention=partial(_attention, qk_norm=True)), _mlp),
-    "qwen3_moe": Family(_by_layer_type(full_attention=_qwen3_moe_attention), _qwen3_moe_or_mlp),
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
     "gpt_oss": Family(
@@ -129,6 +169,9 @@ FAMILIES = {
         renamed_modules=gpt_oss.MODULES,
         quant_method="mxfp4",
     ),
+    "qwen2": Family(_full_or_sliding(partial(_attention, biased=("q", "k", "v"))), _mlp),
+    "qwen3": Family(_full_or_sliding(partial(_attention, qk_norm=True)), _mlp),
+    "qwen3_moe": Family(_all_sliding_if_set(partial(_attention, qk_norm=True)), _qwen3_moe_or_mlp),
     "lfm2": Family(
         _by_layer_type(
             full_attention=partial(_attention, qk_norm=True, biased=()), conv=_lfm2_conv

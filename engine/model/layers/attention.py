@@ -49,6 +49,8 @@ class Attention(Layer):
     """The sliding window, and the scale and cap of the logits."""
     sinks: bool = False
     """Whether each head learns a logit that takes weight in every softmax, and has no value."""
+    norm_across_heads: bool = False
+    """Whether `qk_norm` takes all of a token's heads as one vector."""
 
     def weights(self) -> dict[str, Weight]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -60,8 +62,9 @@ class Attention(Layer):
             ("o", (self.hidden_size, queries), ROW_PARALLEL),
         ):
             table |= linear(name, f"self_attn.{name}_proj", shape, axes, name in self.biased)
-        for name in ("q_norm", "k_norm") if self.qk_norm else ():
-            table[name] = Weight(f"self_attn.{name}.weight", (self.head_dim,))
+        for name, whole in (("q_norm", queries), ("k_norm", keys)) if self.qk_norm else ():
+            size = whole if self.norm_across_heads else self.head_dim
+            table[name] = Weight(f"self_attn.{name}.weight", (size,))
         if self.sinks:
             table["sinks"] = Weight("self_attn.sinks", (self.heads,))
         return table
@@ -112,8 +115,13 @@ class Attention(Layer):
     def _qkv(self, x: Hidden, w: LayerWeights, rotate: Rotate) -> tuple[Heads, Heads, Heads]:
         q, k, v = (w.linear(name, x).reshape(*x.shape[:2], -1, self.head_dim) for name in "qkv")
         if self.qk_norm:
-            q, k = w.norm("q_norm", q), w.norm("k_norm", k)
+            q, k = _normed(w, "q_norm", q), _normed(w, "k_norm", k)
         return rotate(q), rotate(k), v
+
+
+def _normed(w: LayerWeights, name: str, x: Heads) -> Heads:
+    """Over each head or over them all, as the size of the norm's weight says."""
+    return w.norm(name, x.reshape(*x.shape[:2], -1, len(w[name]))).reshape(x.shape)
 
 
 def _output(attended: Heads, w: LayerWeights) -> Hidden:

@@ -59,6 +59,8 @@ SLIDING = dataclasses.replace(
     ATTENTION, rope_frequencies=(1, 0.1), rope_scale=1.2, scoring=Scoring(7, 0.6, 2.0), sinks=True
 )
 WINDOWED = small((SLIDING, DENSE_MLP), (ATTENTION, DENSE_MLP))
+NO_ROPE = dataclasses.replace(ATTENTION, rope_frequencies=(), norm_across_heads=True)
+NORMS_AFTER = dataclasses.replace(small(*[(NO_ROPE, DENSE_MLP)] * 2), norms_after=True)
 TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 LOCAL = GemmaAttention(32, 4, 2, 4, (1, 0.1), True, scoring=Scoring(7, 0.3), shares_keys=True)
 GLOBAL = dataclasses.replace(
@@ -128,8 +130,8 @@ def assert_close(ours, expected, tolerance=2e-5):
         ),
         (HYBRID, "fsdp=2,sequence=2,tensor=2", 256),
         pytest.param(MOE, "data=2,fsdp=2,expert=2", 128, marks=pytest.mark.slow),
-        pytest.param(WINDOWED, "fsdp=2,sequence=2,tensor=2", 256, marks=pytest.mark.slow),
-        pytest.param(WINDOWED, "data=1", 128, marks=pytest.mark.slow),
+        pytest.param(WINDOWED, "data=2,sequence=2,tensor=2", 256, marks=pytest.mark.slow),
+        pytest.param(NORMS_AFTER, "fsdp=4,tensor=2", 128, marks=pytest.mark.slow),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -287,8 +289,9 @@ def test_a_deeper_hybrid_is_no_larger_a_program():
     [
         ("Qwen3Moe", "expert=2", {"model_type": "qwen3_moe", **TINY_EXPERTS}),
         ("Lfm2", "sequence=2", {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}),
+        ("Olmo3", "data=1", {"model_type": "olmo3", "sliding_window": 24}),
     ],
-    ids=["moe", "lfm2"],
+    ids=["moe", "lfm2", "olmo3"],
 )
 def test_train_runs_end_to_end_and_its_export_reloads(tmp_path, family, mesh, changes):
     (model := tmp_path / "model").mkdir()

@@ -63,8 +63,9 @@ def test_weights_survive_several_files_and_load_as_shards(
         ({"model_type": "gemma4_text"}, "vocab_size_per_layer_input"),
         ({"model_type": "gemma4_text", "num_kv_shared_layers": 2}, "num_kv_shared_layers"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "sliding"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "dynamic"),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types"),
     ],
 )
 def test_what_the_decoder_cannot_compute_is_refused_by_name(tiny_folder, tmp_path, change, cause):

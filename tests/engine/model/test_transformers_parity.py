@@ -13,6 +13,7 @@ from whiffletree.engine.kernels.chunked_logprobs import soft_capped
 from whiffletree.engine.model.hf_io import load_decoder, random_decoder, save_weights
 from whiffletree.engine.model.hub import locate, read_architecture
 from whiffletree.engine.model.lora import adapted, save_adapter
+from whiffletree.engine.model.rotary import rope_frequencies, rope_scale
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.runtime.export import export_model
 from whiffletree.engine.trainer.checkpoints import Checkpoints
@@ -56,6 +57,22 @@ GEMMA_MOE = GEMMA | {
     "moe_intermediate_size": 24,
 }
 GPT_OSS = {"num_local_experts": 6, "head_dim": 16, "sliding_window": 9, "intermediate_size": 96}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9, "pad_token_id": None}
+SLIDING_CASES = {
+    "mistral": ("mistral", {"sliding_window": 9, "head_dim": 8}),
+    "smollm3": ("smollm3", SLIDING | {"no_rope_layer_interval": 3, "mlp_bias": True}),
+    "olmo3": (
+        "olmo3",
+        {
+            "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+            "sliding_window": 9,
+            "rope_scaling": YARN,
+        },
+    ),
+    "qwen2_sliding": ("qwen2", SLIDING | {"max_window_layers": 1, "rope_scaling": YARN}),
+    "qwen3_moe_sliding": ("qwen3_moe", EXPERTS | SLIDING),
+}
 CASES = {
     "gemma4_moe": ("gemma4_text", GEMMA_MOE),
     "gpt_oss": ("gpt_oss", GPT_OSS | {"swiglu_limit": 2.0}),
@@ -98,7 +115,7 @@ def trainers_logits(model):
 def save_random_model(case, folder):
     import torch
 
-    family, options = CASES[case]
+    family, options = (CASES | SLIDING_CASES)[case]
     sizes = {"hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 3, "vocab_size": 96}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(family, **sizes | heads | options)
@@ -121,6 +138,35 @@ def test_each_family_has_transformers_logits_and_is_saved_unchanged(tmp_path, ca
     save_weights(model, out)
     before, after = (safetensors.numpy.load_file(f / "model.safetensors") for f in (tmp_path, out))
     np.testing.assert_equal(after, before)
+
+
+@pytest.mark.parametrize("case", SLIDING_CASES)
+def test_past_a_window_a_model_and_its_export_have_transformers_logits(tmp_path, case):
+    save_random_model(case, base := tmp_path / "base")
+    model = load_decoder(base, ONE)
+    export_model(model, base, tmp_path / "out", "float32")
+    ours = trainers_logits(model)
+    for folder in base, tmp_path / "out":
+        np.testing.assert_allclose(ours, their_logits(folder), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"truncate": False, "beta_fast": 16.0, "beta_slow": 2.0},
+        {"attention_factor": 1.5},
+        {"mscale": 1.0, "mscale_all_dim": 0.5},
+    ],
+)
+def test_yarn_has_transformers_frequencies_and_scale(fields):
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = transformers.AutoConfig.for_model("llama", rope_parameters=YARN | fields)
+    frequencies, scale = ROPE_INIT_FUNCTIONS["yarn"](config)
+    ours = rope_frequencies(config.rope_parameters, config.head_dim)
+    np.testing.assert_allclose(ours, frequencies.numpy(), rtol=1e-5)
+    assert rope_scale(config.rope_parameters) == pytest.approx(scale)
 
 
 @pytest.mark.parametrize(
