@@ -23,10 +23,12 @@ type StoredType = Literal["float32", "bfloat16"]
 type ExportForm = Literal["merged", "adapter"]
 
 
+CACHE_STATES = 128
+
 MAY_ALWAYS_CHANGE = (
     *("run_dir", "mesh", "cache_tokens", "concurrency", "cli_concurrency", "ray_address"),
     *("max_failed_share", "judge_url", "judge_concurrency", "judge_seconds"),
-    *("keep_files", "keep_file_bytes", "built_images"),
+    *("keep_files", "keep_file_bytes", "built_images", "cache_states"),
     *SGLangConfig.__struct_fields__,
 )
 """A resumed run may change these flags, since they say where it runs and not what it does."""
@@ -130,6 +132,13 @@ class PolicyConfig(Struct, frozen=True, kw_only=True):
     cache_tokens: Annotated[
         _Size, _says("The embedded sampler's KV cache holds this many tokens.")
     ] = 65536
+    cache_states: Annotated[
+        Annotated[int, Meta(ge=2)],
+        _says(
+            "For a model with linear attention, the embedded sampler holds this many recurrent "
+            "states, and serves half as many requests at once."
+        ),
+    ] = CACHE_STATES
 
 
 class HostsConfig(Struct, frozen=True, kw_only=True):

@@ -15,11 +15,16 @@ from plain_gemma import plain_gemma_hidden
 
 from whiffletree.engine.kernels.attention_types import PLAIN
 from whiffletree.engine.model.architecture import Architecture, Block
+from whiffletree.engine.model.families import architecture_from
+from whiffletree.engine.model.hf_io import random_decoder
 from whiffletree.engine.model.layers.attention import Attention
 from whiffletree.engine.model.layers.biased_moe import BiasedMoE
+from whiffletree.engine.model.layers.gated_attention import GatedAttention
+from whiffletree.engine.model.layers.gated_delta import GatedDelta
 from whiffletree.engine.model.layers.gemma_attention import GemmaAttention
 from whiffletree.engine.model.layers.mlp import MLP
 from whiffletree.engine.model.layers.moe import MoE
+from whiffletree.engine.model.layers.shared_expert import SharedExpertMoE
 from whiffletree.engine.model.layers.short_conv import ShortConv
 from whiffletree.proxy.call import Call
 from whiffletree.proxy.sampler import Sample, Span
@@ -32,11 +37,31 @@ ATTENTION = Attention(32, 4, 2, 8, (1, 0.3, 0.1, 0.03), qk_norm=True, biased=("q
 DENSE_MLP = MLP(32, 48)
 SMALL = Architecture(50, 32, (Block(ATTENTION, DENSE_MLP),) * 2, max_positions=4096)
 COMMAND = [sys.executable, "-m", "whiffletree.tools.cli"]
+_QWEN3_5 = {
+    **{"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 3},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16},
+    **{"linear_num_key_heads": 4, "linear_num_value_heads": 8, "full_attention_interval": 3},
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 4},
+}
 
 
 def small(*blocks):
     """`SMALL` with other blocks, each a mixer and a feed-forward layer."""
     return dataclasses.replace(SMALL, blocks=tuple(map(Block._make, blocks)))
+
+
+def qwen3_5(experts=False, **changes):
+    """The `config.json` of a small Qwen3.5."""
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    sizes = sizes | {"shared_expert_intermediate_size": 16} if experts else {}
+    return {"model_type": "qwen3_5" + "_moe" * experts, "text_config": _QWEN3_5 | sizes | changes}
+
+
+def remembering(fields, mesh):
+    """A random Qwen3.5 whose states decay slowly, so that a wrong one shows long after."""
+    model = random_decoder(architecture_from(fields), mesh, 0)
+    slower = {"delta_log_rate": model.weight("delta_log_rate") - 3}
+    return dataclasses.replace(model, weights=model.weights | slower)
 
 
 def whiffletree(*arguments, cwd=None, **environment):
@@ -167,6 +192,33 @@ def plain_attention(q, k, v, visible, depth, scoring=PLAIN, sinks=None):
     return jnp.einsum("rhqk,rkhd->rqhd", jax.nn.softmax(scores)[..., : k.shape[1]], v)
 
 
+def plain_gated_delta(layer, x, weight, linear, epsilon):
+    """The recurrence, a token at a time."""
+    size, kernel, keys = layer.kernel_size, weight("delta_conv"), layer.key_heads * layer.key_dim
+    qkv = jnp.pad(linear("delta_in_qkv", x), ((0, 0), (size - 1, 0), (0, 0)))
+    qkv = jax.nn.silu(sum(kernel[:, 0, n] * qkv[:, n : n + x.shape[1]] for n in range(size)))
+    *qk, v = jnp.split(qkv, [keys, 2 * keys], -1)
+    qk = jnp.stack(qk).reshape(2, *x.shape[:2], -1, layer.key_dim)
+    qk /= jnp.sqrt((qk * qk).sum(-1, keepdims=True) + 1e-6)
+    q, k = qk.repeat(layer.value_heads // layer.key_heads, -2)
+    v, beta = v.reshape(*k.shape[:3], -1), jax.nn.sigmoid(linear("delta_in_b", x))
+    time = jax.nn.softplus(linear("delta_in_a", x) + weight("delta_time_bias"))
+    decay = jnp.exp(-jnp.exp(weight("delta_log_rate")) * time)
+
+    def step(state, token):
+        q, k, v, decay, beta = token
+        state *= decay[..., None, None]
+        u = beta[..., None] * (v - jnp.einsum("rhk,rhkv->rhv", k, state))
+        state += k[..., None] * u[..., None, :]
+        return state, jnp.einsum("rhk,rhkv->rhv", q, state) / layer.key_dim**0.5
+
+    start = jnp.zeros((*k[:, 0].shape, layer.value_dim))
+    out = jax.lax.scan(step, start, [each.swapaxes(0, 1) for each in (q, k, v, decay, beta)])[1]
+    out *= weight("delta_norm") / jnp.sqrt((out * out).mean(-1, keepdims=True) + epsilon)
+    out = out.swapaxes(0, 1).reshape(*x.shape[:2], -1)
+    return linear("delta_out", out * jax.nn.silu(linear("delta_in_z", x)))
+
+
 def plain_hidden(model, tokens, routes=None):
     """Of ordinary sequences, with none of the engine's layers. `routes` fixes the experts."""
     if isinstance(model.architecture.blocks[0].mixer, GemmaAttention):
@@ -181,6 +233,7 @@ def plain_hidden(model, tokens, routes=None):
         return x @ weight(name).T + weight(f"{name}_bias")
 
     def norm(x, scale):
+        scale = scale + 1 if a.zero_centred_norms else scale
         return scale * x / jnp.sqrt((x * x).mean(-1, keepdims=True) + a.norm_epsilon)
 
     def rotate(x, layer):
@@ -193,18 +246,31 @@ def plain_hidden(model, tokens, routes=None):
 
     def apply(layer, x):
         match layer:
+            case GatedDelta():
+                return plain_gated_delta(layer, x, weight, linear, a.norm_epsilon)
+            case SharedExpertMoE():
+                shares = jax.nn.softmax(linear("router", x))
+                gates, choice = jax.lax.top_k(shares, layer.experts_per_token)
+                experts = *weight("expert_gate_up").swapaxes(0, 1), weight("expert_down")
+                routed = every_expert(x, choice, gates / gates.sum(-1, keepdims=True), experts)
+                inner = jax.nn.silu(linear("shared_gate", x)) * linear("shared_up", x)
+                share = jax.nn.sigmoid(linear("shared_share", x))
+                return routed + share * linear("shared_down", inner)
             case Attention():
                 q, k, v = (linear(name, x) for name in "qkv")
                 if layer.norm_across_heads:
                     q, k = norm(q, weight("q_norm")), norm(k, weight("k_norm"))
                 q, k, v = (each.reshape(*tokens.shape, -1, layer.head_dim) for each in (q, k, v))
+                gate = 1
+                if isinstance(layer, GatedAttention):
+                    q, gate = q[:, :, ::2], jax.nn.sigmoid(q[:, :, 1::2])
                 if layer.qk_norm and not layer.norm_across_heads:
                     q, k = norm(q, weight("q_norm")), norm(k, weight("k_norm"))
                 q, k = (rotate(each, layer) for each in (q, k))
                 depth, sinks = np.arange(q.shape[1])[None], weight("sinks") if layer.sinks else None
                 causal = depth[:, :, None] >= depth[:, None]
                 attended = plain_attention(q, k, v, causal, depth, layer.scoring, sinks)
-                return linear("o", attended.reshape(*tokens.shape, -1))
+                return linear("o", (attended * gate).reshape(*tokens.shape, -1))
             case ShortConv(kernel_size=size):
                 before, after, x = jnp.split(linear("conv_in", x), 3, -1)
                 x, kernel = jnp.pad(before * x, ((0, 0), (size - 1, 0), (0, 0))), weight("conv")

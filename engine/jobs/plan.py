@@ -161,8 +161,9 @@ def plan(settings: TrainConfig, architecture: Architecture, topology: str) -> Ru
     lines = [] if found.fits else list(advice(found, settings, architecture))
     if not sampler.fits:
         lines.append(
-            "the embedded sampler needs less with a lower --cache_tokens or a larger tensor in "
-            "--mesh; with SGLang servers it is not used"
+            "the embedded sampler needs less with a lower --cache_tokens"
+            + " or --cache_states" * architecture.recurrent
+            + " or a larger tensor in --mesh; with SGLang servers it is not used"
         )
     return msgspec.structs.replace(found, advice=lines)
 
@@ -250,7 +251,7 @@ def sampler_calls(
 
     model = jax.tree.map(placed, idle[0].model, gathered_shardings(idle[0].model, own))
     limits = settings.rollouts.sampling.max_context, settings.policy.cache_tokens
-    prefill, decoding = abstract_arguments(model, own, *limits)
+    prefill, decoding = abstract_arguments(model, own, *limits, settings.policy.cache_states)
     yield DeviceCall("sampler prefill", decode.extend, prefill, idle, own)
     yield DeviceCall("sampler decoding", decode.decode, decoding, idle, own)
 

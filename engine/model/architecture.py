@@ -67,5 +67,9 @@ class Architecture:
         return sum(count * layer.routes_per_token() for layer, count in self.layers.items())
 
     @property
+    def recurrent(self) -> bool:
+        return any(layer.state() for layer in self.layers)
+
+    @property
     def lookback(self) -> int:
         return max(layer.lookback() for layer in self.layers)

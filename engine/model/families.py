@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from whiffletree.engine.kernels.attention_types import Scoring
-from whiffletree.engine.model import gemma4, gpt_oss
+from whiffletree.engine.model import gemma4, gpt_oss, qwen3_5
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.layers.attention import Attention
 from whiffletree.engine.model.layers.base import Layer
@@ -172,6 +172,8 @@ FAMILIES = {
     "qwen2": Family(_full_or_sliding(partial(_attention, biased=("q", "k", "v"))), _mlp),
     "qwen3": Family(_full_or_sliding(partial(_attention, qk_norm=True)), _mlp),
     "qwen3_moe": Family(_all_sliding_if_set(partial(_attention, qk_norm=True)), _qwen3_moe_or_mlp),
+    "qwen3_5": Family(qwen3_5.mixer, _mlp, zero_centred_norms=True),
+    "qwen3_5_moe": Family(qwen3_5.mixer, qwen3_5.experts, zero_centred_norms=True),
     "lfm2": Family(
         _by_layer_type(
             full_attention=partial(_attention, qk_norm=True, biased=()), conv=_lfm2_conv

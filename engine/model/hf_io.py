@@ -22,7 +22,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 from numpy.typing import NDArray
 
-from whiffletree.engine.model import mxfp4
+from whiffletree.engine.model import mxfp4, split_experts
 from whiffletree.engine.model.architecture import Architecture
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.model.hub import read_architecture
@@ -133,7 +133,8 @@ def reading(
 
 def _unused(stored: Iterable[str], architecture: Architecture) -> list[str]:
     used = {name for weight in base_table(architecture).values() for name in _names(weight)}
-    return sorted(name for name in stored if not {name, mxfp4.unpacked_name(name)} & used)
+    read_as = str, mxfp4.unpacked_name, split_experts.fused_name
+    return sorted(name for name in stored if used.isdisjoint(each(name) for each in read_as))
 
 
 def read_untrained(folder: Path) -> Tensors:
@@ -287,7 +288,7 @@ def _tensors(
 ) -> Iterator[dict[str, Any]]:
     with _files(folder, stem) as files:
         tensors = {name: file.get_slice(name) for name, file in files.items()}
-        tensors |= mxfp4.unpacked(tensors)
+        tensors |= mxfp4.unpacked(tensors) | split_experts.fused(tensors)
         for weight in table.values():
             shape = stored_shape(weight)
             for name in _names(weight):

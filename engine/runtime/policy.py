@@ -45,6 +45,7 @@ class OpenPolicy:
     dtype: DTypeLike
     max_context: int
     cache_tokens: int
+    cache_states: int
     keep_alive: object = None
     """The temporary folder of a model made on the spot."""
 
@@ -53,7 +54,8 @@ class OpenPolicy:
 
     def sampler(self, model: Decoder, version: int) -> EmbeddedSampler:
         weights, mesh = cast(model, self.dtype), placement.own_mesh(self.mesh)
-        return EmbeddedSampler(weights, version, mesh, self.max_context, self.cache_tokens)
+        limits = self.max_context, self.cache_tokens, self.cache_states
+        return EmbeddedSampler(weights, version, mesh, *limits)
 
 
 def open_policy(settings: PolicyConfig, sampling: SamplingConfig) -> OpenPolicy:
@@ -86,7 +88,7 @@ def open_policy(settings: PolicyConfig, sampling: SamplingConfig) -> OpenPolicy:
         mesh.size,
         mesh.devices.flat[0].device_kind,
     )
-    limits = sampling.max_context, settings.cache_tokens
+    limits = sampling.max_context, settings.cache_tokens, settings.cache_states
     renderer = Renderer.load(folder, settings.thinking, settings.chat_template)
     return OpenPolicy(folder, architecture, renderer, mesh, dtype, *limits, scratch)
 

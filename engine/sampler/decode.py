@@ -29,7 +29,7 @@ class KVCache(NamedTuple):
     """The final hidden states, so that a later request can sample after any cached token."""
 
 
-def abstract_kv_cache(model: Decoder, slots: int, mesh: Mesh) -> KVCache:
+def abstract_kv_cache(model: Decoder, slots: int, mesh: Mesh, states: int = 0) -> KVCache:
     def abstract(array: CacheArray, *leading: int) -> Any:
         where = sharding(mesh, *[None] * len(leading), *array.axes)
         dtype = array.dtype or model.head.dtype
@@ -37,13 +37,14 @@ def abstract_kv_cache(model: Decoder, slots: int, mesh: Mesh) -> KVCache:
 
     layers = tuple(
         {name: abstract(array, count) for name, array in layer.cache(slots).items()}
+        | {name: abstract(array, count, states) for name, array in layer.state().items()}
         for layer, count in model.architecture.layers.items()
     )
     return KVCache(layers, abstract(CacheArray((slots, model.architecture.hidden_size))))
 
 
-def empty_kv_cache(model: Decoder, slots: int, mesh: Mesh) -> KVCache:
-    shapes = abstract_kv_cache(model, slots, mesh)
+def empty_kv_cache(model: Decoder, slots: int, mesh: Mesh, states: int = 0) -> KVCache:
+    shapes = abstract_kv_cache(model, slots, mesh, states)
     cache: KVCache = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), shapes)
     return cache
 
@@ -56,11 +57,12 @@ def extend(
     positions: Int[Array, "rows tokens"],
     window: Int[Array, "rows lookback+tokens"],
     plan: AttentionPlan,
+    states: Int[Array, "rows 2"],
     mesh: Mesh,
 ) -> tuple[KVCache, Routes]:
     """Computes the tokens into the cache. `Step` describes the arguments."""
     used = window[:, model.architecture.lookback :] < len(cache.hidden)
-    step = Step(positions, window, used, plan, mesh)
+    step = Step(positions, window, used, plan, states, mesh)
     matmul = _cpu_matmul(used) if on_cpu(mesh) else times_transposed
     hidden, layers, routes = model.decode_step(tokens, step, cache.layers, matmul)
     return KVCache(layers, cache.hidden.at[step.slots].set(hidden, mode="drop")), routes
@@ -97,6 +99,8 @@ class Tips(NamedTuple):
     computed: Bool[ArrayLike, " rows"]
     """Whether the tip is in the cache already."""
     temperature: Float[ArrayLike, " rows"]
+    states: Int[ArrayLike, "rows 2"]
+    """The places of the recurrent state that the row begins from, and of the one that it leaves."""
 
 
 class Draws(NamedTuple):
@@ -131,7 +135,7 @@ def decode(
     mesh: Mesh,
 ) -> Decoded:
     """Draws up to `steps` tokens a request. After `least_steps`, it returns once any has left."""
-    first_token, position, window, computed, temperature = map(jnp.asarray, tips)
+    first_token, position, window, computed, temperature, states = map(jnp.asarray, tips)
     row, seed, drawn, most, stops = map(jnp.asarray, draws)
     rows, requests, back = len(first_token), len(row), model.architecture.lookback
     type Carry = tuple[Array, Array, Array, Decoded]
@@ -147,11 +151,14 @@ def decode(
         wanted = used & ((step > 0) | ~computed)
         filled = jnp.where(wanted[:, None], near, len(out.cache.hidden))
         at = (position + step)[:, None]
+        places = jnp.where((step > computed)[:, None], states[:, 1:], states)
         # This loop runs once or not at all. It is no `cond`, since that would copy the cache.
         cache, routes = jax.lax.fori_loop(
             0,
             wanted.any().astype(jnp.int32),
-            lambda _, state: extend(model, state[0], token[:, None], at, filled, plan, mesh),
+            lambda _, state: extend(
+                model, state[0], token[:, None], at, filled, plan, places, mesh
+            ),
             (out.cache, out.routes[0, :, None]),
         )
         hidden = cache.hidden.at[near[:, back]].get(mode="clip")
@@ -167,11 +174,14 @@ def decode(
             out.logprobs.at[step].set(logprobs),
             out.routes.at[step].set(routes[:, 0]),
         )
-        active &= (step + 1 < most) & (ids[:, None] != stops).all(1)
+        began, active = active, active & (step + 1 < most) & (ids[:, None] != stops).all(1)
         # A row follows the token that most of its requests drew.
         alike = ((row[:, None] == row) & (ids[:, None] == ids) & active).sum(1)
         leader = jnp.where((row == jnp.arange(rows)[:, None]) & active, alike, 0).argmax(1)
-        return step + 1, ids[leader], active & (ids == ids[leader][row]), out
+        active &= ids == ids[leader][row]
+        if model.architecture.recurrent:  # a request that leaves a row needs its state as it is now
+            active &= ~jnp.zeros(rows, bool).at[row].max(began & ~active)[row]
+        return step + 1, ids[leader], active, out
 
     out = Decoded(
         cache,

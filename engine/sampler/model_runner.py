@@ -2,6 +2,7 @@
 
 import array
 import asyncio
+import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from whiffletree.engine.kernels.cached_attention import AttentionPlan
 from whiffletree.engine.model.decoder import Decoder
@@ -19,6 +20,7 @@ from whiffletree.engine.parallel.mesh import first_tensor_group, on_cpu, shardin
 from whiffletree.engine.sampler import decode
 from whiffletree.engine.sampler.attention_plan import ReadConfig, RowPath, plan_reads
 from whiffletree.engine.sampler.prefix_cache import PrefixCache
+from whiffletree.engine.sampler.state_cache import StateCache
 from whiffletree.proxy.errors import InfrastructureError
 from whiffletree.proxy.sampler import Sample, SampleRequest
 
@@ -49,6 +51,8 @@ _ACCELERATOR_SHAPES = _Shapes(
 )
 _STOPS = 4
 """How many stop tokens the device checks. The host checks the rest, and discards what follows."""
+_STATE_INTERVAL = 2048
+"""Within a prompt, a recurrent state is kept about this often, for requests that branch off."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,12 +79,12 @@ type Group = list[Running]
 
 
 def abstract_arguments(
-    model: Decoder, mesh: Mesh, max_context: int, cache_tokens: int
+    model: Decoder, mesh: Mesh, max_context: int, cache_tokens: int, cache_states: int
 ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The shapes of the arguments of `decode.extend` and `decode.decode`, to compile ahead."""
     shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
     slots, back = max(cache_tokens, max_context), model.architecture.lookback
-    kv_cache = decode.abstract_kv_cache(model, slots, mesh)
+    kv_cache = decode.abstract_kv_cache(model, slots, mesh, cache_states)
 
     def array(*shape: int, dtype: Any = np.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh))
@@ -91,10 +95,11 @@ def abstract_arguments(
 
     count, width = shapes.prefill_rows, shapes.prefill_tokens
     tokens = array(count, width), array(count, width), array(count, back + width)
-    prefill = model, kv_cache, *tokens, plan(shapes.prefill_reads, count), mesh
+    prefill = model, kv_cache, *tokens, plan(shapes.prefill_reads, count), array(count, 2), mesh
     rows, running, steps = shapes.decode_rows, shapes.running, shapes.most_steps
     computed, temperature = array(rows, dtype=bool), array(rows, dtype=np.float32)
-    tips = decode.Tips(array(rows), array(rows), array(rows, back + steps), computed, temperature)
+    window, states = array(rows, back + steps), array(rows, 2)
+    tips = decode.Tips(array(rows), array(rows), window, computed, temperature, states)
     seeds, stops = array(running, 2, dtype=np.uint32), array(running, _STOPS)
     draws = decode.Draws(array(running), seeds, array(running), array(running), stops)
     return prefill, (model, kv_cache, tips, draws, plan(shapes.decode_reads, rows), 1, steps, mesh)
@@ -103,11 +108,17 @@ def abstract_arguments(
 class ModelRunner:
     """Holds the weights, the KV cache and the record of which token is in which slot."""
 
-    def __init__(self, model: Decoder, mesh: Mesh, max_context: int, slots: int) -> None:
+    def __init__(
+        self, model: Decoder, mesh: Mesh, max_context: int, slots: int, states: int
+    ) -> None:
         self._mesh = first_tensor_group(mesh)
         self._model = gathered(model, self._mesh)
         self._max_context, self._slots = max_context, slots
         self.shapes = _CPU_SHAPES if on_cpu(mesh) else _ACCELERATOR_SHAPES
+        self._places = states if model.architecture.recurrent else 0
+        # Each request holds a recurrent state, and each row of a call may need another.
+        self.most_at_once = self._places // 2 if self._places else self.shapes.running
+        self._tips: collections.Counter[int] = collections.Counter()
         self.computed_tokens = 0
         self._empty()
 
@@ -121,9 +132,33 @@ class ModelRunner:
     def routes_of(self, each: Running) -> bytes:
         return self._routes[each.path[each.request.routes_from : -1]].tobytes()
 
+    def begin_call(self, running: Sequence[Running]) -> None:
+        """Notes which recurrent states the running requests depend on."""
+        if self._states:
+            self._tips = collections.Counter(each.path[-1] for each in running)
+            self._states.protect(e.path[-2:] if self.can_decode(e) else e.path for e in running)
+
+    def can_decode(self, each: Running) -> bool:
+        if not self._states:
+            return bool(each.ids or self.cache.computed[each.path[-1]])
+        return any(map(self._states.has, each.path[-2 if each.ids else -1 :]))
+
+    def resumable(self) -> Bool[np.ndarray, " slots"]:
+        """The tokens after which a prompt can be computed."""
+        return self._states.stored() if self._states else self.cache.computed.copy()
+
+    def piece_end(self, each: Running, start: int) -> int:
+        """A row leaves a recurrent state only at its end, so it ends where others need one."""
+        own = each.path[start : start + self.shapes.prefill_tokens]
+        if self._states:
+            needed = self.cache.forks(own) | [slot in self._tips for slot in own]
+            return start + 1 + int(np.append(needed[:-1], True).argmax())
+        return start + len(own)
+
     def _empty(self) -> None:
-        self.cache = PrefixCache(self._slots)
-        self._kv_cache = decode.empty_kv_cache(self._model, self._slots, self._mesh)
+        self._states = StateCache(self._slots, self._places) if self._places else None
+        self.cache = PrefixCache(self._slots, self._states.forget if self._states else None)
+        self._kv_cache = decode.empty_kv_cache(self._model, self._slots, self._mesh, self._places)
         # Each slot's routes, with one more row for the padding to write to.
         self._routes = np.zeros((self._slots + 1, self._model.architecture.route_width), "<u2")
 
@@ -131,17 +166,23 @@ class ModelRunner:
         shapes, back = self.shapes, self._model.architecture.lookback
         count, width = shapes.prefill_rows, shapes.prefill_tokens
         tokens, positions = np.zeros((2, count, width), np.int32)
+        places = np.full((count, 2), self._places, np.int32)
         for row, (each, start, stop) in enumerate(pieces):
             own = each.path[start:stop]
             tokens[row, : len(own)] = self.cache.token[own]
             positions[row, : len(own)] = np.arange(start, stop)
             self.cache.computed[own] = True
             self.computed_tokens += len(own)
+            if self._states:
+                before = each.path[start - 1] if start else None
+                places[row] = self._states.advance(before, self._is_shared(before))
+                at_interval = start // _STATE_INTERVAL < stop // _STATE_INTERVAL
+                self._states.record(places[row, 1], own[-1], at_interval or own[-1] in self._tips)
         rows = [RowPath(each.path[:stop], 0) for each, _, stop in pieces]
         window = self._window(rows, [start for _, start, _ in pieces], count, width)
         plan = self._plan(rows, shapes.prefill_reads, count)
         self._kv_cache, routes = decode.extend(
-            self._model, self._kv_cache, tokens, positions, window, plan, self._mesh
+            self._model, self._kv_cache, tokens, positions, window, plan, places, self._mesh
         )
         if routes.size:
             self._routes[window[:, back:]] = routes
@@ -152,6 +193,7 @@ class ModelRunner:
         shapes, cache, count = self.shapes, self.cache, self.shapes.decode_rows
         token, position = np.zeros((2, count), np.int32)
         computed, temperature = np.ones(count, bool), np.ones(count, np.float32)
+        places = np.full((count, 2), self._places, np.int32)
         rows, spares, taken, trails = [], [], set(), False
         for row, group in enumerate(groups):
             path, request = group[0].path, group[0].request
@@ -164,13 +206,18 @@ class ModelRunner:
             rows.append(RowPath(path + array.array("i", spares[-1]), len(request.prompt_ids)))
             token[row], position[row] = cache.token[tip], len(path) - 1
             computed[row], temperature[row] = cache.computed[tip], request.temperature
+            if self._states:  # a cached tip that has no state is computed again, to get one
+                computed[row] = self._states.has(tip)
+                before = tip if computed[row] else path[-2]
+                shared = self._is_shared(before) or self._tips[tip] > len(group)
+                places[row] = self._states.advance(before, shared)
             cache.computed[tip] = True
             taken.add(tip)
         window = self._window(rows, position.tolist(), count, shapes.most_steps)
         self._kv_cache, *drawn = decode.decode(
             self._model,
             self._kv_cache,
-            decode.Tips(token, position, window, computed, temperature),
+            decode.Tips(token, position, window, computed, temperature, places),
             self._draws(groups, [len(each) + 1 for each in spares]),
             self._plan(rows, shapes.decode_reads, count),
             1 if trails else shapes.least_steps,
@@ -185,9 +232,18 @@ class ModelRunner:
             tip = group[0].path[-1]
             used = self._take(group, list(itertools.islice(replies, len(group))), spare)
             skipped = int(computed[row])
-            self._routes[[tip, *spare[:used]][skipped:]] = routes[skipped : used + 1, row]
-            self.computed_tokens += used + 1 - skipped
+            filled = [tip, *spare[:used]][skipped:]
+            self._routes[filled] = routes[skipped : used + 1, row]
+            self.computed_tokens += len(filled)
+            if self._states and filled:
+                self._states.record(places[row, 1], filled[-1], any(each.ended for each in group))
+            elif self._states:
+                self._states.release(places[row, 1])
         return int((tokens >= 0).any(1).sum())
+
+    def _is_shared(self, slot: int | None) -> bool:
+        """Whether several requests may go on from the recurrent state after this token."""
+        return slot is not None and (slot in self._tips or bool(self.cache.forks(slot)))
 
     def _draws(self, groups: Sequence[Group], steps: Sequence[int]) -> decode.Draws:
         count = self.shapes.running

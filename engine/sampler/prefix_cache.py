@@ -1,10 +1,10 @@
 """Which token sits in which slot of the KV cache. A prefix is stored once."""
 
 import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 ROOT = -1
 _FREE = -2
@@ -12,7 +12,8 @@ _RUN = 2048
 
 
 class PrefixCache:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, on_drop: Callable[[list[int]], None] | None = None) -> None:
+        self._on_drop = on_drop
         self.token = np.zeros(slots, np.int32)
         self.computed = np.zeros(slots, bool)
         self._parent = np.full(slots + 1, _FREE, np.int32)
@@ -54,6 +55,10 @@ class PrefixCache:
     def is_leaf(self, slot: int) -> bool:
         return not self._child_counts[slot]
 
+    def forks(self, slots: int | Sequence[int]) -> Bool[np.ndarray, "*slots"]:
+        """Whether each has several children."""
+        return np.asarray(self._child_counts[slots] > 1)
+
     def borrow(self, count: int) -> list[int]:
         """Free slots, each of which must be attached or given back."""
         return [self._free.pop() for _ in range(count)]
@@ -88,4 +93,6 @@ class PrefixCache:
         np.subtract.at(self._child_counts, self._parent[dropped], 1)
         self._parent[dropped] = _FREE
         self.give_back(dropped.tolist())
+        if self._on_drop:
+            self._on_drop(dropped.tolist())
         return True

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from jax.sharding import Mesh
 
+from whiffletree.engine.config import CACHE_STATES
 from whiffletree.engine.model.decoder import Decoder
 from whiffletree.engine.sampler.model_runner import Group, ModelRunner, Piece, Running
 from whiffletree.engine.sampler.prefix_cache import ROOT
@@ -22,10 +23,17 @@ class EmbeddedSampler:
     """Serves one version of the weights."""
 
     def __init__(
-        self, model: Decoder, version: int, mesh: Mesh, max_context: int, cache_tokens: int
+        self,
+        model: Decoder,
+        version: int,
+        mesh: Mesh,
+        max_context: int,
+        cache_tokens: int,
+        cache_states: int = CACHE_STATES,
     ) -> None:
         self.device_calls = 0
-        self._runner = ModelRunner(model, mesh, max_context, max(cache_tokens, max_context))
+        slots = max(cache_tokens, max_context)
+        self._runner = ModelRunner(model, mesh, max_context, slots, cache_states)
         self._version, self._max_context = version, max_context
         self._shapes, self._vocab_size = self._runner.shapes, model.architecture.vocab_size
         self._prefill_waited = self._quiet_steps = 0
@@ -77,7 +85,8 @@ class EmbeddedSampler:
             if each.result.done():
                 self._runner.cache.touch(each.path)
         self._running = [each for each in self._running if not each.result.done()]
-        while self._waiting and len(self._running) < self._shapes.running:
+        most = min(self._shapes.running, self._runner.most_at_once)
+        while self._waiting and len(self._running) < most:
             newcomer = self._waiting[0]
             if not newcomer.result.done() and not self._allocate(newcomer):
                 break
@@ -100,9 +109,10 @@ class EmbeddedSampler:
     def _step(self) -> None:
         """One device call, as full as it can be: each call reads all the weights."""
         shapes = self._shapes
+        self._runner.begin_call(self._running)
         at_tip: dict[tuple[int, float], Group] = collections.defaultdict(list)
         for each in self._running:
-            if each.ids or self._runner.cache.computed[each.path[-1]]:
+            if self._runner.can_decode(each):
                 at_tip[each.path[-1], each.request.temperature].append(each)
         prefill = self._next_pieces()
         full = len(prefill) == shapes.prefill_rows
@@ -123,17 +133,21 @@ class EmbeddedSampler:
     def _next_pieces(self) -> list[Piece]:
         """Half of a call goes to the prompts with least left to compute, and the rest to the
         oldest. So a short prompt passes a long one, and cannot starve it."""
-        claimed, rows = self._runner.cache.computed.copy(), self._shapes.prefill_rows
+        runner = self._runner
+        claimed, rows = runner.resumable(), min(self._shapes.prefill_rows, runner.most_at_once)
+
+        def left(each: Running) -> int:
+            return int(np.append(claimed[each.path][::-1], True).argmax())
 
         def pieces(order: list[Running]) -> Iterator[Piece]:
             for each in order:
                 while not claimed[each.path[-1]]:
-                    start = int(np.argmin(claimed[each.path]))
-                    stop = min(start + self._shapes.prefill_tokens, len(each.path))
+                    start = len(each.path) - left(each)
+                    stop = runner.piece_end(each, start)
                     claimed[each.path[start:stop]] = True
                     yield each, start, stop
 
-        oldest = [each for each in self._running if not each.ids and not claimed[each.path[-1]]]
-        shortest = sorted(oldest, key=lambda each: np.count_nonzero(~claimed[each.path]))
+        oldest = [each for each in self._running if not runner.can_decode(each)]
+        shortest = sorted(oldest, key=left)
         first = list(itertools.islice(pieces(shortest), rows // 2))
         return [*first, *itertools.islice(pieces(oldest), rows - len(first))]

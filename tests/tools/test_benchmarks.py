@@ -86,7 +86,7 @@ def test_without_a_gpu_the_command_reports_null_metrics():
 
 @pytest.mark.slow
 def test_a_tree_and_sequences_take_the_same_step():
-    cli, *unshared = tree_vs_sequences.tree_vs_sequences(SMALL, 32, 1)
+    cli, *unshared = tree_vs_sequences.tree_vs_sequences(SMALL, 32, 1, recurrent=None)
     assert cli.setting.endswith("1536 tokens against 5120")
     assert [row.setting.endswith("5120 tokens against 5120") for row in unshared] == [True] * 2
 

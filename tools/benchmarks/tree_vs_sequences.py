@@ -12,6 +12,8 @@ from whiffletree.engine.kernels.tree_attention import TILE
 from whiffletree.engine.model.architecture import Architecture, Block
 from whiffletree.engine.model.hf_io import random_decoder
 from whiffletree.engine.model.layers.attention import Attention
+from whiffletree.engine.model.layers.gated_attention import GatedAttention
+from whiffletree.engine.model.layers.gated_delta import GatedDelta
 from whiffletree.engine.model.layers.mlp import MLP
 from whiffletree.engine.parallel.mesh import make_mesh
 from whiffletree.engine.trainer.algorithms import Metrics, grpo_step
@@ -27,10 +29,22 @@ from whiffletree.tools.benchmarks.workloads import WORKLOADS, leaves, workload_r
 _ROPE = tuple((1e6 ** -np.linspace(0, 1, 64, endpoint=False)).tolist())
 _BLOCK = Block(Attention(256, 2, 1, 128, _ROPE, qk_norm=True), MLP(256, 768))
 _MODEL = Architecture(8192, 256, (_BLOCK,) * 2, max_positions=40960)
+# One period of Qwen3.5's layers, with its sizes of heads.
+_QWEN3_5 = Architecture(
+    8192,
+    256,
+    (Block(GatedDelta(256, 1, 2, 128, 128, kernel_size=4), _BLOCK.feed_forward),) * 3
+    + (Block(GatedAttention(256, 2, 1, 256, _ROPE[::2], qk_norm=True), _BLOCK.feed_forward),),
+    max_positions=40960,
+    zero_centred_norms=True,
+)
 
 
 def tree_vs_sequences(
-    architecture: Architecture = _MODEL, divisor: int = 16, repeats: int = 11
+    architecture: Architecture = _MODEL,
+    divisor: int = 16,
+    repeats: int = 11,
+    recurrent: Architecture | None = _QWEN3_5,
 ) -> Iterator[Result]:
     jax.config.update("jax_platforms", "cpu")
     guess = -math.log(architecture.vocab_size)
@@ -42,22 +56,22 @@ def tree_vs_sequences(
         [replace(call, prompt_ids=[number, *call.prompt_ids[1:]]) for call in calls]
         for number, calls in enumerate(shared)
     ]
-    layers, hidden_size = len(architecture.blocks), architecture.hidden_size
-    setting = f"{layers} layers of width {hidden_size}, 1/{divisor} as long"
     sequence = len(leaves(shared)[0].tokens)
     whole = len(build_tree([call for calls in shared for call in calls]).token)
     # Each side has packs that it fills.
-    for name, rollouts, length in (
-        ("cli", shared, whole),
-        ("unshared", unshared, sequence),
-        ("unshared_in_longer_packs", unshared, 2 * sequence),
+    for name, model, rollouts, length in (
+        *([("qwen3_5", recurrent, shared, whole)] if recurrent else []),
+        ("cli", architecture, shared, whole),
+        ("unshared", architecture, unshared, sequence),
+        ("unshared_in_longer_packs", architecture, unshared, 2 * sequence),
     ):
+        setting = f"{len(model.blocks)} layers of width {model.hidden_size}, 1/{divisor} as long"
         episodes = tuple(
             Episode("task", "harness", tuple(calls), float(number % 2))
             for number, calls in enumerate(rollouts)
         )
-        tree = _stepper(architecture, episodes, lambda each: build_tree(calls_of(each)), length)
-        apart = _stepper(architecture, episodes, _a_chain_for_each_leaf, sequence)
+        tree = _stepper(model, episodes, lambda each: build_tree(calls_of(each)), length)
+        apart = _stepper(model, episodes, _a_chain_for_each_leaf, sequence)
         ours, theirs = tree(), apart()
         for metric in "logprob_gap", "gradient_norm":
             if not np.isclose(ours[metric], theirs[metric], rtol=1e-3, atol=0):

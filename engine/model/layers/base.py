@@ -4,7 +4,7 @@ import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,10 @@ type Matmul = Callable[[Float[Array, "*batch in"], Float[Array, "out in"]], Arra
 type Axes = tuple[str | tuple[str, ...] | None, ...]
 """For each axis of an array, the mesh axes that it is split over. Those left out are not split."""
 type Cache = dict[str, Array]
-"""The arrays that `Layer.cache` declares, each with a leading axis for `LayerWeights.index`."""
+"""The arrays that `Layer.cache` declares, each with a leading axis for `LayerWeights.index`.
+
+Those of `Layer.state` are here too, with a second axis for the states that the sampler holds.
+"""
 type TreePass = Callable[[Hidden, LayerWeights], Hidden]
 type DecodeStep = Callable[[Hidden, LayerWeights, Cache], tuple[Hidden, Cache]]
 
@@ -56,6 +59,10 @@ class Layer(Protocol):
 
     def cache(self, slots: int) -> dict[str, "CacheArray"]:
         """What one such layer keeps between the calls of a sampler that holds `slots` tokens."""
+        return {}
+
+    def state(self) -> dict[str, "CacheArray"]:
+        """A recurrent state too large to cache for every token. `Step.recur` advances it."""
         return {}
 
     def cache_owner(self) -> "Layer":
@@ -236,6 +243,8 @@ class Step(NamedTuple):
     used: Bool[Array, "rows tokens"]
     """False in the padding."""
     plan: AttentionPlan
+    states: Int[Array, "rows 2"]
+    """The places of the recurrent states before and after each row. Past the end means none."""
     mesh: Mesh
 
     @property
@@ -254,3 +263,30 @@ class Step(NamedTuple):
         seen = stored.at[index, self.window].get(mode="fill", fill_value=0)
         tokens = self.position.shape[1]
         return [seen[:, -tokens - back : -back] for back in range(1, count + 1)]
+
+    def recur[Row](
+        self,
+        stored: Float[Array, "layers places *state"],
+        index: Int[Array, ""],
+        advance: Callable[[Array, Row], tuple[Array, Array]],
+        rows: Row,
+    ) -> tuple[Float[Array, "layers places *state"], Float[Array, "rows ..."]]:
+        """Takes each row from the state before it, zeros at a root, to the state after it.
+
+        `advance` maps a state and one row's part of `rows` to the next state and an output.
+        """
+
+        def run(stored: Array, inputs: tuple[Array, Row], advance: Any = advance) -> Any:
+            places, row = inputs
+            before = stored.at[index, places[..., 0]].get(mode="fill", fill_value=0)
+            after, out = advance(before, row)
+            return stored.at[index, places[..., 1]].set(after, mode="drop"), out
+
+        places = jnp.where(self.used[:, :1], self.states, stored.shape[1])
+        # A row of a prompt may continue an earlier row. Rows of single tokens never do.
+        found: tuple[Array, Array] = (
+            run(stored, (places, rows), jax.vmap(advance))
+            if self.used.shape[1] == 1
+            else jax.lax.scan(run, stored, (places, rows))
+        )
+        return found

@@ -46,8 +46,9 @@ def test_a_ppo_step_lowers_with_its_critic_and_reference():
         (None, "v5p:4x4x4", ["--config=qwen3_30b_a3b"]),
         (None, "v5p:4x4x4", ["--config=gpt_oss_20b"]),
         (MOE, "v6e:2x2", ["--max_context=512", "--mesh=fsdp=2,expert=2"]),
+        (None, "v5p:4x4x4", ["--config=qwen3_5_35b_a3b"]),
     ],
-    ids=["30b", "gpt_oss", "spread"],
+    ids=["30b", "gpt_oss", "spread", "qwen3_5"],
 )
 def test_experts_lower_to_kernels_in_the_step_and_the_sampler(architecture, topology, flags):
     found = kernels_by_program(architecture, topology, *flags)

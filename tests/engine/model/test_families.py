@@ -17,7 +17,9 @@ from support import (
     episode,
     every_expert,
     plain_logprobs,
+    qwen3_5,
     random_episodes,
+    remembering,
     shard_of,
     small,
 )
@@ -29,6 +31,7 @@ from whiffletree.engine.kernels.attention_types import Scoring
 from whiffletree.engine.kernels.experts import Experts
 from whiffletree.engine.kernels.moe_dispatch import moe_sharded
 from whiffletree.engine.model.hf_io import abstract_decoder, load_decoder, random_decoder
+from whiffletree.engine.model.layers import gated_delta
 from whiffletree.engine.model.layers.biased_moe import BiasedMoE, ClampedSwiGLU
 from whiffletree.engine.model.layers.gemma_attention import GemmaAttention
 from whiffletree.engine.model.layers.gemma_feed_forward import GemmaFeedForward, GemmaMoE, geglu
@@ -141,6 +144,22 @@ def test_split_trees_give_the_logprobs_and_gradient_of_sequences(architecture, m
     assert len(tree.token) > 2 * length
     ours = tree_pass(random_decoder(architecture, mesh, 0), tree, mesh, length)
     assert_close(ours, plain_pass(random_decoder(architecture, ONE, 0), calls_of(episodes)))
+
+
+@pytest.mark.slow
+def test_linear_attention_gives_the_gradient_of_sequences_on_1_and_8_devices(monkeypatch):
+    fields, episodes = qwen3_5(experts=True), random_episodes(0, groups=8, group_size=4)
+    tree, expected = (
+        shard_of(episodes).tree,
+        plain_pass(remembering(fields, ONE), calls_of(episodes)),
+    )
+    monkeypatch.setattr(gated_delta, "_AT_ONCE", 512)  # one device then takes two groups of heads
+    for mesh, length in (ONE, 128), (make_mesh("expert=2,sequence=2,tensor=2"), 256):
+        assert len(tree.token) > 2 * length
+        logprobs, gradient = tree_pass(remembering(fields, mesh), tree, mesh, length)
+        assert_close(logprobs, expected[0])
+        # Moving each weight by its last bit moves the sequences' own gradient by up to 7e-5.
+        assert_close(gradient, expected[1], 2e-4)
 
 
 def test_recorded_experts_replace_the_choice_but_the_router_still_gates_and_learns():

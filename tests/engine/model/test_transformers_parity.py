@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import transformers
-from support import SMOLLM, call, episode, plain_logits, shard_of
+from support import SMOLLM, call, episode, plain_logits, qwen3_5, shard_of
 
 from whiffletree.engine.config import LoraConfig
 from whiffletree.engine.kernels.chunked_logprobs import soft_capped
@@ -253,6 +253,53 @@ def test_mxfp4_experts_are_read_as_transformers_reads_them_and_exported_plain(tm
     assert "quant" not in (out / "config.json").read_text()
     ours = trainers_logits(load_decoder(base, ONE))
     np.testing.assert_allclose(ours, their_logits(out), atol=1e-4)
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_qwen3_5_trains_as_text_and_is_exported_in_its_wrapper(tmp_path, experts):
+    import peft
+    import safetensors.torch
+    import torch
+
+    def logits_of(model):
+        return model(input_ids=torch.tensor(TOKENS[None])).logits[0].detach().numpy()
+
+    def loaded(folder):
+        wrapper = transformers.AutoModelForImageTextToText
+        model, found = wrapper.from_pretrained(folder, output_loading_info=True)
+        assert not found["missing_keys"]
+        return model
+
+    base, adapter, merged = (tmp_path / name for name in ("base", "adapter", "merged"))
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 8, "num_heads": 2}
+    fields = qwen3_5(experts) | {"vision_config": vision | {"out_hidden_size": 64}}
+    config = transformers.AutoConfig.for_model(**fields, tie_word_embeddings=not experts)
+    torch.manual_seed(0)
+    theirs = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, weight in theirs.named_parameters():  # with A_log lower, states outlast a chunk
+        weight.data += 0.1 * torch.randn_like(weight) - 5 * name.endswith("A_log")
+    theirs.save_pretrained(base, save_original_format=False)  # with fused experts, as published
+    before = safetensors.torch.load_file(base / "model.safetensors")
+    before["mtp.fc.weight"] = torch.randn(64, 128).bfloat16()
+    safetensors.torch.save_file(before, base / "model.safetensors", {"format": "pt"})
+
+    frozen, expected = load_decoder(base, ONE), logits_of(theirs)
+    np.testing.assert_allclose(trainers_logits(frozen), expected, atol=1e-4)
+    theirs.save_pretrained(split := tmp_path / "split")  # with a tensor for each expert
+    np.testing.assert_equal(*jax.device_get((load_decoder(split, ONE).weights, frozen.weights)))
+    model = random_decoder(adapted(frozen.architecture, LoraConfig(lora_rank=4)), ONE, 0).on(frozen)
+    ours = trainers_logits(model)
+    assert np.abs(ours - expected).max() > 1
+    export_model(model, base, merged, "float32")
+    np.testing.assert_allclose(ours, logits_of(loaded(merged)), atol=1e-4)
+    after = safetensors.torch.load_file(merged / "model.safetensors")
+    assert after.keys() == before.keys()
+    for name in (name for name in before if "language_model" not in name):
+        assert torch.equal(after[name].view(torch.uint8), before[name].view(torch.uint8))
+    adapter.mkdir()
+    save_adapter(model, adapter, base_name=str(base))
+    with_adapter = peft.PeftModel.from_pretrained(loaded(base), adapter)
+    np.testing.assert_allclose(ours, logits_of(with_adapter), atol=1e-4)
 
 
 def test_smollm2_has_transformers_logits():

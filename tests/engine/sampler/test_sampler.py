@@ -80,7 +80,9 @@ def test_a_token_has_the_same_bits_in_every_row_of_a_call():
     plan, slots = plan_reads(own, shapes.decode_reads, rows, 64, rows), np.arange(rows)[:, None]
     for token in range(20):
         cache, tokens = decode.empty_kv_cache(model, rows, ONE), np.full((rows, 1), token)
-        cache, _ = decode.extend(model, cache, tokens, tokens + 30, slots, plan, ONE)
+        cache, _ = decode.extend(
+            model, cache, tokens, tokens + 30, slots, plan, slots[:, [0, 0]], ONE
+        )
         keys = cache.layers[0]["keys"][0, 0]
         assert len(np.unique(keys, axis=0)) == len(np.unique(cache.hidden, axis=0)) == 1
 
@@ -233,7 +235,7 @@ def test_the_arguments_that_plan_compiles_for_are_those_of_real_calls(monkeypatc
     for name in real:
         monkeypatch.setattr(decode, name, functools.partial(spied, name))
     asyncio.run(new_sampler().sample(request([1, 2])))
-    ahead = model_runner.abstract_arguments(random_decoder(SMALL, ONE, 0), ONE, 256, 8192)
+    ahead = model_runner.abstract_arguments(random_decoder(SMALL, ONE, 0), ONE, 256, 8192, 2)
     assert [shapes(each[:-1]) for each in ahead] == [seen["extend"], seen["decode"]]
 
 
