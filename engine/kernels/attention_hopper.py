@@ -47,7 +47,8 @@ class Visits(NamedTuple):
     """For each held tile, the tiles to stream past it."""
 
     order: Int[Array, "tiles tiles"]
-    count: Int[Array, " tiles"]
+    live: Int[Array, " tiles"]
+    """How many of them to visit."""
     whole: Int[Array, " tiles"]
     """How many of them need no mask. Those come first."""
 
@@ -228,7 +229,7 @@ class _QueryTile:
         )
         vector = plgpu.BlockSpec((size,), lambda i: (self._block(i),))
         specs = [rows, rows, *[vector] * (1 + len(tree.depth))]
-        steps = tree.by_query.count[self._tile] * self._parts
+        steps = tree.by_query.live[self._tile] * self._parts
         _stream(step, steps, specs, context, stages=stages)(k, v, tree.subtree_end, *tree.depth)
 
     def _block(self, step: Array) -> Array:
@@ -363,7 +364,7 @@ def _key_value_gradient(
             blocks = lax.div(farthest_end_ref[tile] + ROWS - 1, ROWS) - tile * GROUPS
             plain = GROUPS, lax.div(nearest_end_ref[tile], ROWS) - tile * GROUPS
         else:
-            blocks, plain = visits.count[tile] * GROUPS, (0, visits.whole[tile] * GROUPS)
+            blocks, plain = visits.live[tile] * GROUPS, (0, visits.whole[tile] * GROUPS)
 
         def block(i: Array) -> Array:
             if visits is None:

@@ -82,7 +82,7 @@ def _scores(
     key = j * block + jnp.arange(block)
     scores = _product("hqd,hkd->hqk", _block(q, i), _block(k, j)) * scoring.scale_for(dim)
     visible = (key <= query) & (query < _block(tree.subtree_end, j))
-    if tree.depth is not None:
+    if scoring.window and tree.depth is not None:
         query_depth = jnp.tile(_block(tree.depth, i), rows // block)[:, None]
         visible &= query_depth - _block(tree.depth, j) < scoring.window
     return jnp.where(visible, scoring.capped(scores), -jnp.inf)
