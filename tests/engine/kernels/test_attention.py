@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from support import plain_attention
+from support import ATTENTION, plain_attention
 
 from whiffletree.engine.kernels import attention_xla
 from whiffletree.engine.kernels.attention_types import PLAIN, Scoring
@@ -23,6 +24,7 @@ from whiffletree.engine.kernels.tree_attention import (
     attention_path,
     tree_attention,
 )
+from whiffletree.engine.model.layers.attention import attention_kernels
 from whiffletree.engine.parallel.mesh import AXES
 
 Attend = Callable[[Array, Array, Array, Array], Array]
@@ -292,6 +294,14 @@ def test_a_tpu_takes_its_kernel_and_a_cpu_the_xla_path() -> None:
     mesh = cast(Mesh, SimpleNamespace(devices=np.array([SimpleNamespace(platform="tpu")])))
     assert attention_path(mesh, 128, jnp.bfloat16) == "tpu"
     assert attention_path(make_mesh(), 128, jnp.bfloat16) == "xla"
+
+
+def test_a_run_says_which_heads_are_too_wide_for_the_kernel() -> None:
+    mesh = cast(Mesh, SimpleNamespace(devices=np.array([SimpleNamespace(platform="tpu")])))
+    layers = [dataclasses.replace(ATTENTION, head_dim=size) for size in (512, 256, 128)]
+    assert attention_kernels(layers[1:], mesh, jnp.bfloat16) == "tpu"
+    said = attention_kernels(layers[:2], mesh, jnp.bfloat16)
+    assert said == "tpu (heads of 256) + xla (heads of 512)"
 
 
 def test_importing_attention_does_not_load_mosaic() -> None:
