@@ -80,6 +80,9 @@ def moe_replicated(
         total: Array = jax.lax.psum(_weighted(outputs, gates), ("expert", "tensor"))
         return total
 
+    def flat(by_token: Array) -> Array:
+        return by_token.reshape(-1, by_token.shape[-1])
+
     whole = PartitionSpec()
     mixed: Array = jax.shard_map(
         on_device,
@@ -87,7 +90,7 @@ def moe_replicated(
         in_specs=(whole, whole, whole, _specs(experts, None)),
         out_specs=whole,
         check_vma=False,
-    )(*(each.reshape(-1, each.shape[-1]) for each in (x, choice, gates)), experts)
+    )(flat(x), flat(choice), flat(gates), experts)
     return mixed.reshape(x.shape).astype(x.dtype)
 
 

@@ -231,7 +231,8 @@ def architecture_from(fields: Mapping[str, Any], place: object = "config.json") 
         whole: Config = AutoConfig.for_model(**own)
     except Exception as error:  # transformers' validators share no base class
         raise InputError(f"{place}: {' '.join(str(error).split())}") from error
-    config = getattr(whole, "text_config", whole)  # a model in a vision wrapper trains as text
+    # A model in a vision wrapper trains as text.
+    config: Config = getattr(whole, "text_config", whole)
     try:
         blocks = tuple(
             Block(family.mixer(config, block), family.feed_forward(config, block))

@@ -39,7 +39,7 @@ class _Packed:
         exponents = self.scales[covering].astype(np.int32) - _EXPONENT_BIAS
         values = _PAIRS.take(self.blocks[covering], axis=0).reshape(*exponents.shape, _BLOCK)
         values *= np.ldexp(np.float32(1), exponents)[..., None]
-        rows = values.reshape(*exponents.shape[:2], -1)
+        rows: np.ndarray = values.reshape(*exponents.shape[:2], -1)
         return rows[..., start % _BLOCK :][..., : stop - start].mT
 
 
