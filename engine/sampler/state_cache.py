@@ -23,7 +23,7 @@ class StateCache:
         self._clock = 0
 
     def stored(self) -> Bool[np.ndarray, " slots"]:
-        return self._place != _NONE
+        return np.asarray(self._place != _NONE)
 
     def has(self, slot: int) -> bool:
         return self._place.item(slot) != _NONE
