@@ -117,7 +117,8 @@ def tree_delta_rule(
     )
     chunks = solve_chunks(q, k, v, g, beta, sees)
     u, read = _hand_down(runs, chunks.free, chunks.carried, chunks.q, k, chunks.log_decay)
-    return jnp.swapaxes(read + chunks.scores @ u, 1, 2).reshape(len(parent), v.shape[1], -1)
+    out: Array = (read + chunks.scores @ u).swapaxes(1, 2).reshape(len(parent), v.shape[1], -1)
+    return out
 
 
 def _places(runs: _Runs, number: Array) -> tuple[Array, Array, Array]:
