@@ -146,7 +146,8 @@ def _take[T](arrays: T, at: Array) -> T:
 
 def _add[T](arrays: T, at: Array, changes: T) -> T:
     def add(x: Array, change: Array) -> Array:
-        return jax.lax.dynamic_update_index_in_dim(x, x[at] + change, at, 0)
+        updated: Array = jax.lax.dynamic_update_index_in_dim(x, x[at] + change, at, 0)
+        return updated
 
     added: T = jax.tree.map(add, arrays, changes)
     return added
