@@ -111,7 +111,7 @@ def _check(settings: EvalConfig) -> None:
     if settings.policy.model.startswith(("http://", "https://")):
         raise InputError("--model: give an API's address as --endpoint, and here its model's name")
     if settings.relaying.endpoint and (settings.ray_address or settings.servers.wanted):
-        raise InputError("--endpoint: goes with neither --ray_address nor SGLang servers")
+        raise InputError("--endpoint: goes with neither --ray_address nor sampler servers")
 
 
 @contextlib.contextmanager

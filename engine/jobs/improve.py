@@ -69,7 +69,7 @@ def open_trial_setup(
     store: UnitStore, settings: ImproveConfig, progress: Progress
 ) -> Iterator[TrialSetup]:
     if settings.relaying.endpoint and (settings.ray_address or settings.servers.wanted):
-        raise InputError("--endpoint: goes with neither --ray_address nor SGLang servers")
+        raise InputError("--endpoint: goes with neither --ray_address nor sampler servers")
     harnesses, tasks_digest = [_incumbent(store, settings)], store.tasks_digest(settings.judging)
     tasks, cases = store.tasks(settings.judging), []
     if store.unit.text(REGRESSION).strip():

@@ -46,14 +46,14 @@ class SGLangConfig(msgspec.Struct, frozen=True, kw_only=True):
         float,
         Meta(
             gt=0,
-            description="The seconds to wait for an SGLang server to give one reply or to load "
+            description="The seconds to wait for a sampler server to give one reply or to load "
             "weights.",
         ),
     ] = 900.0
     sglang_wait_seconds: Annotated[
         float,
         Meta(
-            gt=0, description="The seconds to wait for an SGLang server to start or to come back."
+            gt=0, description="The seconds to wait for a sampler server to start or to come back."
         ),
     ] = 900.0
     sglang_seeds: Annotated[

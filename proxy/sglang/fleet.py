@@ -167,7 +167,7 @@ class Fleet:
                 refusal = next((e for e in outcomes if not isinstance(e, Unreachable)), None)
                 if refusal or time.monotonic() - began > self.view().wait_seconds:
                     raise InfrastructureError(
-                        f"no SGLang server took version {version}; {refusal or outcomes[0]}"
+                        f"no sampler server took version {version}; {refusal or outcomes[0]}"
                     )
                 await pause_to_retry()
             self._current, source.earlier = weights, None  # whose folder may be removed
@@ -194,7 +194,7 @@ class Fleet:
         if len(absent) == len(outcomes):
             raise InputError(f"--sglang_urls: no server answers; {'; '.join(map(str, absent[:3]))}")
         for fault in absent:
-            log.warning("Starting without an SGLang server: %s", fault)
+            log.warning("Starting without a sampler server: %s", fault)
         watches = [asyncio.create_task(self._watch(each)) for each in self._members]
         watches.append(asyncio.create_task(self._follow(moves)))
         try:
@@ -388,7 +388,7 @@ class Fleet:
             member.abilities = None
         servers = dict(self.view().servers)
         if servers.pop(member.server.url, None) or not isinstance(fault, Unreachable):
-            log.warning("An SGLang server is out of service: %s", fault)
+            log.warning("A sampler server is out of service: %s", fault)
             self._change(servers=servers, trouble=str(fault))
 
     def _change(self, **changes: object) -> None:

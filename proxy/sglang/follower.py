@@ -150,7 +150,7 @@ class Follower:
         if not await self.until(self._loads, self.view.wait_seconds):
             cause = next(iter(self._aside.values()), self.view.trouble)
             raise InfrastructureError(
-                f"no SGLang server has been usable for {self.view.wait_seconds:g} s; {cause}"
+                f"no sampler server has been usable for {self.view.wait_seconds:g} s; {cause}"
             )
         return self._router.choose(prompt_ids, self._loads())
 
@@ -265,7 +265,7 @@ class Follower:
 
     def _set_aside(self, url: str, fault: ServerFault) -> None:
         if url not in self._aside:
-            log.warning("Moving off an SGLang server: %s", fault)
+            log.warning("Moving off a sampler server: %s", fault)
             _start(self._recoveries, self._take_back(url))
         self._aside[url] = fault
 

@@ -192,7 +192,7 @@ async def test_sampling_and_publishing_fail_once_no_server_is_left_for_a_while(s
             await fleet.sample(request())
         await publish(fleet, versions, 0)
         server.die()
-        with pytest.raises(InfrastructureError, match=f"no SGLang server .* {server.url}"):
+        with pytest.raises(InfrastructureError, match=f"no sampler server .* {server.url}"):
             await fleet.sample(request())
         with pytest.raises(InfrastructureError, match=f"took version 1; {server.url}"):
             await publish(fleet, versions, 1)
