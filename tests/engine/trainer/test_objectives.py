@@ -1,7 +1,6 @@
 """Each objective against its paper's formula, on a sequence for each call and with no tree."""
 
 import functools
-import sys
 from pathlib import Path
 
 import jax
@@ -43,7 +42,6 @@ TEACHER = small((ATTENTION, DENSE_MLP))
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 def checked(*flags, mesh=ONE):

@@ -1,6 +1,5 @@
 import asyncio
 import json
-import sys
 
 import pytest
 
@@ -54,8 +53,7 @@ def save(tmp_path):
 
 
 @pytest.fixture
-def module(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
+def module(tmp_path):
     path = tmp_path / "my_tasks.py"
     path.write_text(MODULE)
     return path
