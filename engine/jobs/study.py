@@ -1,14 +1,13 @@
 """Runs a study of one harness against many, part by part and seed by seed. It resumes."""
 
 import gc
-import hashlib
 import logging
 from collections.abc import Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from whiffletree.engine.config import MAY_ALWAYS_CHANGE, TrainConfig
+from whiffletree.engine.jobs.study_digests import files_digests, ids_digest
 from whiffletree.engine.jobs.study_plan import Part, SeedPlan, StudyConfig, plan_seed
 from whiffletree.engine.runtime.preflight import (
     checked_tasks,
@@ -21,7 +20,13 @@ from whiffletree.engine.runtime.session import claim, open_session
 from whiffletree.proxy.errors import InputError
 from whiffletree.rollout.eval.reports import StoredEvaluation
 from whiffletree.rollout.eval.study.plot import plot
-from whiffletree.rollout.eval.study.results import Study, outcomes, read_study, write_study
+from whiffletree.rollout.eval.study.results import (
+    Study,
+    outcomes,
+    read_study,
+    rests_on,
+    write_study,
+)
 from whiffletree.rollout.eval.study.summaries import (
     Summary,
     read_summaries,
@@ -54,8 +59,9 @@ def run_study(settings: StudyConfig, progress: Progress) -> Study:
     fresh = Study(
         planned_seeds=seeds,
         protocol={name: value for name, value in flags.items() if name not in _MAY_CHANGE},
-        tasks_sha256=_ids_digest(tasks),
+        tasks_sha256=ids_digest(tasks),
         content_sha256=tasks_digest(tasks),
+        files_sha256={k: v for p in plans[0].parts for k, v in files_digests(p.settings).items()},
     )
     _taken_up(folder, fresh)  # before the claim, which records the flags
     with folder.claimed("study", flags, may_change=flags):
@@ -63,15 +69,21 @@ def run_study(settings: StudyConfig, progress: Progress) -> Study:
             log.warning(
                 "This study has no digest of its tasks' content, so it goes by their ids this once"
             )
-        write_study(folder.path, study := replace(study, content_sha256=fresh.content_sha256))
-        summaries = [_summaries(folder, each) for each in plans[: len(study.finished_seeds)]]
+        study = replace(study, content_sha256=fresh.content_sha256, files_sha256=fresh.files_sha256)
+        write_study(folder.path, study)
+        summaries = [_stored_summaries(folder, each) for each in plans[: len(study.finished_seeds)]]
+        if not rests_on(study, summaries):
+            raise InputError(
+                f"{folder.path}: its seed-N.jsonl files do not give the results in study.json; "
+                "one was cut short or edited, so copy them again"
+            )
         study = _without_lost_parts(study, plans[len(summaries) :])
         for plan in plans[len(summaries) :]:
             for part in plan.parts:
                 if part.name not in study.finished_parts:
                     done, total = len(study.finished_parts), len(plans) * len(plan.parts)
                     log.info("Part %d of %d: %s", done + 1, total, part.name)
-                    _keep_to_the_studys_tasks(part, folder, study)
+                    _keep_to_the_study(part, folder, study)
                     _run(part, progress)
                     folder.check_held()
                     study = replace(study, finished_parts=[*study.finished_parts, part.name])
@@ -80,7 +92,7 @@ def run_study(settings: StudyConfig, progress: Progress) -> Study:
                 remove_folder((run := RunFolder(part.settings.run_dir)).reference)
                 if not settings.eval_every:  # with it, a checkpoint may hold the best model
                     remove_folder(run.checkpoints)
-            summaries.append(_summaries(folder, plan))
+            summaries.append(_new_summaries(folder, plan))
             finished = seeds[: len(summaries)]
             study = replace(study, finished_seeds=finished, outcomes=outcomes(summaries))
             write_whole(folder.path / "study.svg", plot(study).encode())
@@ -105,25 +117,21 @@ def _ready_tasks(parts: Sequence[Part], run_dir: str) -> TaskSet:
     return tasks
 
 
-def _keep_to_the_studys_tasks(part: Part, folder: RunFolder, study: Study) -> None:
-    """Each part loads the tasks anew, so it must find the same ones and split them alike."""
+def _keep_to_the_study(part: Part, folder: RunFolder, study: Study) -> None:
+    """Each part loads its tasks and harnesses anew, so it must find the same ones, split alike."""
     run, flags = RunFolder(part.settings.run_dir), flattened(part.settings)
     if folder.has_first_rules() and not run.is_begun():
         with run.claimed("train" if part.trains else "evaluate", flags, flags, rules=1):
             pass
     if tasks_digest(checked_tasks(part.settings, [])) != study.content_sha256:
         raise InputError(f"--tasks={part.settings.tasks}: its tasks changed while the study ran")
-
-
-def _ids_digest(tasks: TaskSet) -> str:
-    """Where tasks are made on demand, it covers only their number."""
-    splits = tasks.train, tasks.held_out
-    ids = [[task.id for task in s] if isinstance(s, list | tuple) else len(s) for s in splits]
-    return hashlib.sha256(msgspec.json.encode(ids)).hexdigest()
+    for name, digest in files_digests(part.settings).items():
+        if study.files_sha256.get(name, digest) != digest:
+            raise InputError(f"{name}: changed while the study ran")
 
 
 def _taken_up(folder: RunFolder, fresh: Study) -> Study:
-    """The study to go on with. Other flags or tasks are refused once a part has finished."""
+    """The study to go on with. Other flags, files or tasks are refused once a part has finished."""
     if not (stored := read_study(folder.path)) or not stored.finished_parts:
         return fresh
     protocol = WHEN_ABSENT | stored.protocol
@@ -131,6 +139,11 @@ def _taken_up(folder: RunFolder, fresh: Study) -> Study:
         f"--{name}={protocol[name]} (now {value})"
         for name, value in fresh.protocol.items()
         if protocol.get(name, value) != value
+    ]
+    changes += [
+        f"another version of {name}"
+        for name, digest in stored.files_sha256.items()
+        if fresh.files_sha256.get(name) != digest
     ]
     edited = stored.content_sha256 not in ("", fresh.content_sha256)
     if changes or edited or stored.tasks_sha256 != fresh.tasks_sha256:
@@ -169,14 +182,22 @@ def _evaluate(settings: TrainConfig, progress: Progress) -> None:
         evaluator.evaluate("base", 0, policy.load(policy.dtype))
 
 
-def _summaries(folder: RunFolder, plan: SeedPlan) -> list[Summary]:
-    """Reads a finished seed's file. If there is none, makes it from the seed's evaluations."""
-    if (found := read_summaries(path := summaries_file(folder.path, plan.seed))) is None:
-        found = [
-            summarise(where, model, episode)
-            for where, shards in plan.shards.items()
-            for model, shard in shards.items()
-            for episode in StoredEvaluation(str(shard)).episodes
-        ]
-        write_summaries(path, found)
+def _stored_summaries(folder: RunFolder, plan: SeedPlan) -> list[Summary]:
+    """Reads a finished seed's file. If there is none, makes it from the seed's run folders."""
+    if (found := read_summaries(path := summaries_file(folder.path, plan.seed))) is not None:
+        return found
+    if not RunFolder(plan.parts[-1].settings.run_dir).is_begun():
+        raise InputError(f"{path}: is missing, and so are that finished seed's run folders")
+    return _new_summaries(folder, plan)
+
+
+def _new_summaries(folder: RunFolder, plan: SeedPlan) -> list[Summary]:
+    """It replaces any file of this seed, since that may be another study's."""
+    found = [
+        summarise(where, model, episode)
+        for where, shards in plan.shards.items()
+        for model, shard in shards.items()
+        for episode in StoredEvaluation(str(shard)).episodes
+    ]
+    write_summaries(summaries_file(folder.path, plan.seed), found)
     return found

@@ -10,6 +10,7 @@ from support import Silent
 
 from whiffletree.engine.jobs import study as study_job
 from whiffletree.engine.jobs.study import run_study
+from whiffletree.engine.jobs.study_digests import files_digests
 from whiffletree.engine.jobs.study_plan import StudyConfig, plan_seed
 from whiffletree.engine.runtime.preflight import checked_tasks, harnesses_of
 from whiffletree.proxy.errors import InputError, Stopped
@@ -89,7 +90,7 @@ def go_on(tmp_path, monkeypatch):
     flags = "--config=smoke", f"--run_dir={tmp_path}/study", f"--tasks={tmp_path}/t.jsonl"
     flags += "--outside_harnesses=", "--warm_start_steps=0"
 
-    def run(meanwhile=lambda: None):
+    def run(meanwhile=lambda: None, *more):
         held_out = []
 
         def one_part(part, progress):
@@ -104,7 +105,7 @@ def go_on(tmp_path, monkeypatch):
 
         monkeypatch.setattr(study_job, "_run", one_part)
         with pytest.raises(Stopped):
-            run_study(parse(StudyConfig, flags), Silent())
+            run_study(parse(StudyConfig, [*flags, *more]), Silent())
         return held_out
 
     return run
@@ -123,6 +124,26 @@ def test_tasks_edited_under_their_ids_stop_a_study_and_refuse_its_resume(go_on, 
         go_on()
     swap(tmp_path / "t.jsonl", '"b"', '"a"')
     assert go_on()
+
+
+def test_a_study_refuses_to_pool_two_versions_of_a_harness(go_on, tmp_path):
+    shutil.copy(Path(__file__).parents[2] / "docs/examples/harness.py", code := tmp_path / "h.py")
+    flag, text = f"--base_harness={code}:HARNESS", code.read_text()
+    with pytest.raises(InputError, match=r"h\.py: changed while the study ran"):
+        go_on(lambda: code.write_text(text + "MORE = 1\n"), flag)
+    with pytest.raises(InputError, match=r"holds a study with another version of .*h\.py"):
+        go_on(lambda: None, flag)
+    code.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert go_on(lambda: None, flag)
+
+
+def test_a_clis_digest_follows_what_it_runs_and_not_what_it_is_given_room_for(tmp_path):
+    def digests(lines):
+        (path := tmp_path / "a.toml").write_text(f'id = "a"\ncommand = "a"\n{lines}')
+        return files_digests(parse(StudyConfig, ["--config=smoke", f"--harnesses={path}"]))["a"]
+
+    assert digests("") == digests("# A note.\nmemory_mb = 9\n[small]")
+    assert len({*map(digests, ["", 'version = "2"', '[small]\narguments = "-v"'])}) == 3
 
 
 @pytest.mark.parametrize("change", [{"loss": "cispo"}, {"advantage": "leave_one_out"}])
@@ -223,12 +244,20 @@ def test_a_stopped_study_reports_its_finished_seed_and_resumes_without_redoing_i
     assert [len(arm.metrics.read()) for arm in (single, multi)] == [2, 2]
     assert single.evaluations.read()[0] == multi.evaluations.read()[0]  # the same start
 
+    shutil.copy(copy / "seed-0.jsonl", copy / "seed-1.jsonl")  # as if left by another study
     main([*flags, f"--run_dir={copy}", "--json"])  # from the results alone
     assert json.loads(capsys.readouterr().out) == study
     assert not (copy / "seed-0").exists()
+    whole = (copy / "seed-0.jsonl").read_bytes()
+    (copy / "seed-0.jsonl").write_bytes(b"".join(whole.splitlines(keepends=True)[:-1]))
+    with pytest.raises(InputError, match="one was cut short or edited"):
+        run_study(parse(StudyConfig, [*flags, f"--run_dir={copy}"]), Silent())
+    (copy / "seed-0.jsonl").unlink()
+    with pytest.raises(InputError, match=r"seed-0\.jsonl: is missing"):
+        run_study(parse(StudyConfig, [*flags, f"--run_dir={copy}"]), Silent())
     (folder / "seed-0.jsonl").unlink()  # as in a study of release 0.1.0
     main(flags)
-    assert (folder / "seed-0.jsonl").read_bytes() == (copy / "seed-0.jsonl").read_bytes()
+    assert (folder / "seed-0.jsonl").read_bytes() == whole
 
 
 @pytest.mark.slow

@@ -59,6 +59,8 @@ class Study(msgspec.Struct, frozen=True, kw_only=True):
     tasks_sha256: str
     """A digest of the tasks' ids."""
     content_sha256: str = ""
+    files_sha256: dict[str, str] = {}
+    """A digest of each CLI's preset, and of each file of code or template that a flag names."""
 
     @property
     def standing(self) -> str:
@@ -94,6 +96,17 @@ def outcomes(seeds: _BySeed) -> dict[str, HarnessResults]:
         for name in sorted({each.harness for each in own[0] if where == MIX}):
             found[name] = outcome([[e for e in seed if e.harness == name] for seed in own])
     return found
+
+
+def rests_on(study: Study, seeds: _BySeed) -> bool:
+    """Whether these summaries give the study's stored results. A file may have lost lines."""
+
+    def figures(results: HarnessResults) -> list[float]:
+        rates = (round(rate, 9) for each in results.pass_at_1.values() for rate in each.by_seed)
+        return [results.tasks, results.failed_episodes, *rates]
+
+    found = {where: figures(each) for where, each in (outcomes(seeds) if seeds else {}).items()}
+    return all(found.get(where) == figures(each) for where, each in study.outcomes.items())
 
 
 def outcome(seeds: _BySeed) -> HarnessResults:

@@ -17,17 +17,21 @@ from whiffletree.rollout.eval.study.results import (
     outcome,
     outcomes,
     read_study,
+    rests_on,
     write_study,
 )
 from whiffletree.rollout.eval.study.summaries import (
     Summary,
     read_summaries,
+    summaries_file,
     summarise,
     write_summaries,
 )
+from whiffletree.rollout.store.run_folder import flattened
 from whiffletree.tools.flags import parse
 from whiffletree.tools.study import _print_study
 
+DOCS = Path(__file__).parents[3] / "docs"
 SAMPLE = Path(__file__).parents[2] / "data/study"
 
 
@@ -176,3 +180,14 @@ def test_a_seeds_file_survives_a_checkout_on_windows_and_damage_is_named(tmp_pat
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(InputError, match=r"seed-0\.jsonl: .*truncated"):
         read_summaries(path)
+
+
+def test_the_stored_cli_study_follows_from_its_seeds_and_from_no_fewer_lines():
+    study = read_study(folder := DOCS / "study_cli")
+    seeds = [read_summaries(summaries_file(folder, seed)) for seed in study.finished_seeds]
+    assert rests_on(study, seeds)
+    assert plot(replace(study, outcomes=outcomes(seeds))) == (folder / "study.svg").read_text()
+    for kept in seeds[0][:-1], seeds[0][1:], seeds[0][:100], []:
+        assert not rests_on(study, [kept, *seeds[1:]])
+    preset = flattened(parse(StudyConfig, ["--config=study_cli"]))
+    assert {name: preset[name] for name in study.protocol} == study.protocol
