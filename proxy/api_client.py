@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import AsyncIterator
@@ -25,6 +26,8 @@ from whiffletree.proxy.dialects.base import Json
 from whiffletree.proxy.errors import InfrastructureError, InputError, describe
 from whiffletree.proxy.limits import MAX_NESTING, mended, parse_json
 from whiffletree.proxy.rendering.parser import CALL_START
+
+log = logging.getLogger(__name__)
 
 _PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0)
 _TIMEOUTS = (408, 504, 524)
@@ -84,6 +87,7 @@ class Completion(msgspec.Struct, frozen=True):
     truncated: bool
     prompt_tokens: int | None
     sampled_tokens: int | None
+    filtered: bool = False
 
 
 class TooLong(Exception):
@@ -126,7 +130,7 @@ class ApiClient:
             self._fields = msgspec.convert(parse_json(settings.endpoint_fields or "{}"), Json)
         except ValueError as error:
             raise InputError(f"--{names.api}_fields: expected a JSON object: {error}") from error
-        self._has_answered = False
+        self._has_answered = self._has_warned = False
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -157,7 +161,8 @@ class ApiClient:
         if choice.finish_reason in ("error", "abort"):  # Some servers fail with status 200.
             raise InfrastructureError(self._worded(f"the reply ended in {choice.finish_reason}"))
         counts = usage.prompt_tokens, usage.completion_tokens
-        return Completion(_with_broken_calls(message), choice.finish_reason == "length", *counts)
+        cut, filtered = (choice.finish_reason == each for each in ("length", "content_filter"))
+        return Completion(_with_broken_calls(message), cut, *counts, filtered)
 
     async def _send(self, body: Json) -> bytes:
         async with self._transport.slot():
@@ -181,6 +186,9 @@ class ApiClient:
         except RequestFailed as failed:
             # An address that has never answered is more likely wrong than busy.
             if failed.busy and (failed.status or self._has_answered):
+                if not self._has_warned:
+                    log.warning("%s; trying again", self._worded(str(failed)))
+                    self._has_warned = True
                 raise
             raise self._error_for(failed.status, str(failed)) from None
         self._has_answered = True

@@ -34,6 +34,8 @@ class Script(Demonstrator):
 
 
 class DemonstrationRecorder(Recorder):
+    _source = "the demonstration"
+
     def __init__(
         self,
         renderer: Renderer,

@@ -67,6 +67,8 @@ class ModelDemonstrator(Demonstrator):
             raise InfrastructureError("the request overruns the demonstrator's context") from None
         if answer.truncated:
             raise InfrastructureError("the demonstrator's reply was cut; see --demonstrator_fields")
+        if answer.filtered:
+            raise InfrastructureError("the demonstrator's reply was cut by its content filter")
         if self._keeps_reasoning and request.thinking is not False:
             return answer.message
         return replace(answer.message, reasoning="")

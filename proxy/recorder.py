@@ -87,6 +87,8 @@ class SamplingConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Recorder:
+    _source = "the sampler"
+
     def __init__(
         self,
         renderer: Renderer,
@@ -208,7 +210,7 @@ class Recorder:
         except Refusal:
             raise
         except Exception as error:
-            self.failure = f"the sampler failed: {error}"
+            self.failure = f"{self._source} failed: {error}"
             self.clock.set(min(self.clock.left, _GRACE_SECONDS))
             raise Refusal(self.failure, "sampler_failed", 500) from error
         self._sampled_tokens += len(sample.ids)

@@ -39,7 +39,7 @@ def check_version(place: object, found: object, known: int) -> None:
     if found != known:
         remedy = "; upgrade whiffletree" if isinstance(found, int) and found > known else ""
         raise InputError(
-            f"{place}: format version {found} is not one that this whiffletree reads ({known})"
+            f"{place}: format version {found!r} is not one that this whiffletree reads ({known})"
             + remedy
         )
 

@@ -1,5 +1,6 @@
 """What a preset says: how a CLI is installed and started, how it runs a command, its side calls."""
 
+import re
 import tomllib
 from importlib import resources
 from pathlib import Path
@@ -37,10 +38,16 @@ class Demonstration(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A command to run with the last message, if text alone does not end the CLI."""
     mcp_prefix: str = ""
     """What the CLI puts before the name of each of the task's tools."""
+    refused: str = ""
+    """A regular expression for the start of the CLI's answer when it will not carry out a call."""
 
     def __post_init__(self) -> None:
         if "$COMMAND" not in (str(self.arguments) if self.tool else self.text):
             raise ValueError("give a `tool` with $COMMAND in its `arguments`, or a `text` with it")
+        try:
+            re.compile(self.refused)
+        except re.error as error:
+            raise ValueError(f"`refused` is no regular expression: {error}") from error
 
 
 class Preset(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -72,7 +79,7 @@ def read_preset(name: str) -> Preset:
     try:
         fields = tomllib.loads(text)
         if (found := fields.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InputError(f"format version {found} is not one that this whiffletree reads")
+            raise InputError(f"format version {found!r} is not one that this whiffletree reads")
         return msgspec.convert(fields, Preset)
     except ValueError as error:
         raise InputError(f"{name}: {error}") from error

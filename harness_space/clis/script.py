@@ -15,6 +15,8 @@ from whiffletree.proxy.chat import ChatRequest, Message, ToolCall
 from whiffletree.proxy.demonstrator import Script
 
 _CHANGES_SHELL = re.compile(r"(^|[;&|\n])\s*(cd|pushd|export|set|source|exit)\b")
+# Claude Code refuses a command that holds one of these.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
 
 
 class CliScript(Script):
@@ -50,6 +52,13 @@ class CliScript(Script):
         return Message("assistant", f"Task: {self._prompt}\nDone so far: {done}.")
 
 
+def refusal(preset: Preset, messages: Sequence[Message]) -> str:
+    """The first answer in which the CLI would not carry out a call, if there is one."""
+    pattern = preset.demonstration and preset.demonstration.refused
+    answers = (each.content for each in messages if each.role in ("tool", "user"))
+    return next((each for each in answers if pattern and re.match(pattern, each)), "")
+
+
 def as_command(action: Action) -> str:
     """A shell command with the action's effect. Only Python code needs Python."""
     match action:
@@ -70,10 +79,14 @@ def _file_command(action: File) -> str:
         return f"cat {path}"
     if action.action == "write":
         write = f"printf %s {shlex.quote(action.text)} > {path}"
+        if _CONTROL.search(action.text):
+            text = _CONTROL.sub(lambda c: f"\\0{ord(c[0]):03o}", action.text.replace("\\", r"\\"))
+            write = f"printf %b {shlex.quote(text)} > {path}"
         return f"mkdir -p {shlex.quote(folder)} && {write}" if folder else write
     old = re.sub(r"[][\\/.*^$]", r"\\\g<0>", action.old)
     new = re.sub(r"[\\/&]", r"\\\g<0>", action.text)
     program = f"s/{old}/{new}/".replace("\n", r"\n")
+    program = _CONTROL.sub(lambda c: f"\\x{ord(c[0]):02x}", program)
     return f"sed {'-zi' if '\n' in old else '-i'} {shlex.quote(program)} {path}"
 
 

@@ -15,6 +15,8 @@ from whiffletree.rollout.tree import calls_of, sequence_tokens
 
 log = logging.getLogger(__name__)
 
+_MOST_CAUSES = 5
+
 
 def require_scored(episodes: Sequence[Episode], failed_share: float = 1) -> None:
     """Raises if every episode failed, or if more than `failed_share` of them did."""
@@ -26,8 +28,7 @@ def require_scored(episodes: Sequence[Episode], failed_share: float = 1) -> None
 def commonest_failure(episodes: Sequence[Episode]) -> str:
     """Says how many episodes failed, and the commonest cause. At least one must have failed."""
     failures = [episode.failure for episode in episodes if episode.failure]
-    # Causes that differ only in an id, a port or a count are one cause.
-    kinds = [re.sub(r"\w*\d\w*", "", each) for each in failures]
+    kinds = list(map(_kind, failures))
     cause = failures[kinds.index(statistics.mode(kinds))]
     count = f"{len(failures)} of {len(episodes)} episodes failed"
     count = "the episode failed" if len(episodes) == 1 else count
@@ -35,12 +36,24 @@ def commonest_failure(episodes: Sequence[Episode]) -> str:
     return f"{count}{which}: {cause}"
 
 
+def _kind(failure: str) -> str:
+    """Causes that differ only in an id, a port or a count are one cause."""
+    return re.sub(r"\w*\d\w*", "", failure)
+
+
 def report_failures(episodes: Sequence[Episode]) -> None:
-    """Raises if all have failed, and warns if some have."""
+    """Raises if all have failed, and otherwise warns of each cause, the commonest first."""
     require_scored(episodes)
-    if failures := [episode for episode in episodes if episode.failure]:
-        first = failures[0]
-        log.warning("%d episodes failed, as %s: %s", len(failures), first.task, first.failure)
+    by_cause = collections.defaultdict(list)
+    for each in episodes:
+        if each.failure:
+            by_cause[_kind(each.failure)].append(each)
+    causes = sorted(by_cause.values(), key=len, reverse=True)
+    for first, *others in causes[:_MOST_CAUSES]:
+        alike = f", and {len(others)} more likewise" * bool(others)
+        log.warning("%s failed in %s%s: %s", first.task, first.harness, alike, first.failure)
+    if rest := sum(map(len, causes[_MOST_CAUSES:])):
+        log.warning("%d more failed for other causes, which the viewer shows", rest)
 
 
 def batch_metrics(shard: Shard) -> dict[str, Any]:

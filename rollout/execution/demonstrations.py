@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from whiffletree.harness_space.clis.launcher import Cli
-from whiffletree.harness_space.clis.script import CliScript
+from whiffletree.harness_space.clis.script import CliScript, refusal
 from whiffletree.harness_space.harness import Demonstrating
 from whiffletree.proxy.api_client import ApiClient
+from whiffletree.proxy.call import transcript
 from whiffletree.proxy.demonstrator import Script
 from whiffletree.proxy.model_demonstrator import (
     DemonstratorConfig,
@@ -57,7 +58,8 @@ class Demonstrations:
             episode = await self._by_reference(job, run, script)
         elif client:
             episode = await run(job, ModelDemonstrator(client, self.runner.renderer.reasons))
-            episode = _failed(episode, "the demonstrator", self._fault(episode, is_strict=True))
+            fault = self._fault(job, episode, is_strict=True)
+            episode = _failed(episode, "the demonstrator", fault)
         else:
             cause = "it has no reference that this harness can play; see --demonstrator_url"
             episode = Episode(job.task.id, job.harness.id, (), failure=cause)
@@ -79,11 +81,10 @@ class Demonstrations:
             episode.ending == "max_turns" and len(script.replies) == script.given + 1
         )
         is_strict = lacks_only_closing or isinstance(job.harness, Cli)
-        return _failed(
-            episode, "the reference", self._fault(episode, is_strict, lacks_only_closing)
-        )
+        fault = self._fault(job, episode, is_strict, lacks_only_closing)
+        return _failed(episode, "the reference", fault)
 
-    def _fault(self, episode: Episode, is_strict: bool, may_be_cut: bool = False) -> str:
+    def _fault(self, job: Job, episode: Episode, is_strict: bool, may_be_cut: bool = False) -> str:
         """Why the episode must not be imitated. Unless `is_strict`, any reward above 0 will do."""
         if episode.reward is None:
             return ""
@@ -94,6 +95,10 @@ class Demonstrations:
             return f"ends in {episode.ending}"
         if is_strict and count_calls([episode]).invalid:
             return f"makes a call that fits none of the tools of {episode.harness}"
+        if isinstance(cli := job.harness, Cli) and (
+            said := refusal(cli.preset, transcript(episode.calls))
+        ):
+            return f"makes a call that {cli.id} refuses: {' '.join(said.split()):.300}"
         if is_strict and not passes:
             return f"scores {episode.reward:g}, short of --sft_min_reward ({episode.detail})"
         if not is_strict and episode.reward <= 0:

@@ -167,6 +167,25 @@ def test_a_demonstration_in_a_cli_is_kept_only_if_it_passes(smollm, demonstratio
     assert len([*demonstration_cache.iterdir()]) == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "command", "cause"),
+    [
+        ("claude-code", "echo '\x1b'", "contains control characters"),
+        ("codex", "rm -f absent", "rm -f style commands are not permitted"),
+        ("openclaw", "/approve 1 allow-once", "cannot run /approve"),
+    ],
+)
+def test_a_call_that_the_cli_refuses_is_not_imitated_though_the_task_is_solved(
+    smollm, name, command, cause, demonstration_cache
+):
+    refused = replace(SHOUT, reference=(Shell(command), *SHOUT.reference))
+    usual = File("write", "dos.txt", "a\r\n"), Shell("ls absent"), *SHOUT.reference
+    jobs = [Job(each, cli(name), 0) for each in (refused, replace(SHOUT, reference=usual))]
+    dropped, kept = demonstrate(runner(smollm), jobs)
+    assert f"a call that {name} refuses" in dropped.failure and cause in dropped.failure
+    assert (kept.reward, {f.path: f.data for f in kept.files}["dos.txt"]) == (1, b"a\r\n")
+
+
 def test_a_preset_that_cannot_demonstrate_is_named_before_the_model_is_read(
     tmp_path, monkeypatch, caplog
 ):

@@ -128,9 +128,10 @@ def test_a_request_rejected_after_the_model_has_spoken_is_still_graded():
 
 
 @in_loop
-async def test_a_busy_endpoint_is_asked_again_and_a_dead_one_is_a_failure():
+async def test_a_busy_endpoint_is_asked_again_and_a_dead_one_is_a_failure(caplog):
     async with relaying(refusing(429), SOLVES, refusing(500), DONE) as (server, run):
         assert (await run()).reward == 1
+        assert caplog.text.count("; trying again") == 1
         await server.stop()
         assert "Cannot connect" in (await run()).failure
 

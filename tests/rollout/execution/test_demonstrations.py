@@ -1,8 +1,10 @@
 import asyncio
 import concurrent.futures
 import gzip
+import json
 import random
 import subprocess
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -43,6 +45,7 @@ def runner(renderer, **budgets):
 
 def test_a_file_action_has_the_same_effect_as_a_command(tmp_path):
     rng, pieces = random.Random(0), [*"\\/.*^$[]&'\"%\n\t é(){}+?|`!-n1", "$COMMAND", "\r\n"]
+    pieces += "\x1b", "\\c"
     for number in range(60):
         before, old, new, after = ("".join(rng.choices(pieces, k=5)) for _ in range(4))
         path, text = rng.choice(["-a", "b c/$d's", "e/f/g"]), before + old + after
@@ -50,6 +53,7 @@ def test_a_file_action_has_the_same_effect_as_a_command(tmp_path):
         shell, commands = ("sh", "bash")[number % 2], "\n".join(map(as_command, actions))
         done = subprocess.run([shell, "-ec", commands], cwd=tmp_path, capture_output=True)
         assert done.stdout.decode() == text.replace(old, new, 1), commands
+        assert not {"\r", "\x1b"} & {*commands}
 
 
 def test_side_calls_take_none_of_the_references_replies():
@@ -134,6 +138,7 @@ def test_a_models_replies_get_the_ids_of_the_same_reference_and_are_asked_for_on
         ([completion(None, ("rm", {})), SOLVES, DONE], "fits none of the tools"),
         ([completion(None, ("execute_bash", "{")), SOLVES, DONE], "fits none of the tools"),
         ([SOLVES, completion("Made", finish="length")], "reply was cut"),
+        ([SOLVES, completion("Ma", finish="content_filter")], "cut by its content filter"),
         ([SOLVES, completion("7 " * 200)], "overruns --max_reply_tokens"),
         (
             [lambda: web.Response(status=401, text="not dummy-key")],
@@ -285,3 +290,25 @@ def test_a_run_learns_tasks_with_no_reference_from_the_demonstrator(tmp_path, mo
     assert [[e.reward for e in shard.episodes] for shard in shards] == [[1, 1]] * 4
     files = [each for each in (tmp_path / "run").rglob("*") if each.is_file()]
     assert not any(b"dummy-key-17" in each.read_bytes() for each in files)
+
+
+@pytest.mark.slow
+def test_a_warm_start_names_each_cause_of_failure_and_a_harness_left_with_none(tmp_path, caplog):
+    (code := tmp_path / "h.py").write_text(
+        (Path(__file__).parents[3] / "docs/examples/harness.py").read_text()
+        + "HARNESS.demonstration = lambda *_: [Message('assistant', 'No.')]\n"
+    )
+    task = {"prompt": "Make o.", "expected_files": {"o": "1"}, "split": "train"}
+    lines = [task | {"id": n, "reference": f"echo 1 > {n}"} for n in ("o", "p")]
+    lines.append(task | {"id": "long", "reference": "echo 1 > o #" + " 7" * 400})
+    (tasks := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = f"--tasks={tasks}", f"--harnesses=00000,{code}:HARNESS", "--eval_episodes=0"
+    smoke(
+        tmp_path / "run",
+        *flags,
+        "--warm_start_steps=1",
+        "--demonstrations_per_step=12",
+        "--steps=0",
+    )
+    assert "long failed in 00000" in caplog.text and "the reference scores 0" in caplog.text
+    assert f"Every demonstration in {load_object(f'{code}:HARNESS').id} failed" in caplog.text

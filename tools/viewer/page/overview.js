@@ -38,6 +38,7 @@ function tiles(own) {
   const tile = (name, value, note) =>
     html.div("card tile", html.span("dim", name), html.b("", value), html.span("dim", note));
   const tokens = own.reduce((sum, each) => sum + each.tokens, 0);
+  const shown = run.episodes.filter((each) => each.demonstration);
   return html.div("tiles",
     last ? tile(run.verb === "evaluate" ? "pass@1" : `pass@1, ${words(last.stage)}`, percent(last.pass_at_1), range(last))
       : tile("pass@1", percent(all.rate), `over ${count(all.scored)} scored`),
@@ -47,7 +48,7 @@ function tiles(own) {
     step && tile("step", count(step.step), `of ${run.settings.steps ?? "?"}`),
     step && tile("reward", decimal(step.reward_mean), "mean of the last step"),
     tile("episodes", count(own.length), `${count(all.broken)} not scored`),
-    own.length < run.episodes.length && tile("demonstrations", count(run.episodes.length - own.length), "not the model's own"),
+    shown.length > 0 && tile("demonstrations", count(shown.length), `${count(tally(shown).broken)} left out`),
     tile("sampled tokens", decimal(tokens), `in ${plural(run.shards.length, "shard")}`));
 }
 
