@@ -31,7 +31,7 @@ def _study(flags: _Flags) -> None:
     It takes the flags of `train`: --harnesses are the multi arm's. The same command resumes it,
     even from a copy of only the files at the top of its folder."""
     settings = StudyConfig(**{name: getattr(flags, name) for name in StudyConfig.__struct_fields__})
-    study = read_study(place_of(flags.run_dir)) if flags.so_far else run_study(settings, Terminal())
+    study = read_study(place_of(flags.run_dir)) if flags.so_far else run_study(settings, Terminal)
     if not study:
         raise InputError(f"--run_dir={flags.run_dir}: holds no study")
     (print_json if flags.json else _print_study)(study)

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -49,7 +49,8 @@ _MAY_CHANGE = (
 )
 
 
-def run_study(settings: StudyConfig, progress: Progress) -> Study:
+def run_study(settings: StudyConfig, progress_of: Callable[[str], Progress]) -> Study:
+    """`progress_of` is given the name of a part that only evaluates, and "" for one that trains."""
     # Both arms take the default of many harnesses, so that they meet the same tasks.
     settings = replace(settings, assignment=settings.assignment.suited(harnesses=2))
     seeds = list(range(settings.seed, settings.seed + settings.seeds))
@@ -84,7 +85,7 @@ def run_study(settings: StudyConfig, progress: Progress) -> Study:
                     done, total = len(study.finished_parts), len(plans) * len(plan.parts)
                     log.info("Part %d of %d: %s", done + 1, total, part.name)
                     _keep_to_the_study(part, folder, study)
-                    _run(part, progress)
+                    _run(part, progress_of("" if part.trains else part.name))
                     folder.check_held()
                     study = replace(study, finished_parts=[*study.finished_parts, part.name])
                     write_study(folder.path, study)

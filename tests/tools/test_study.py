@@ -24,6 +24,10 @@ from whiffletree.tools.flags import parse
 from whiffletree.tools.study import main
 
 
+def silent(part):
+    return Silent()
+
+
 @pytest.mark.parametrize(
     ("preset", "shown", "outside"), [("study", "train", 7), ("study_qwen3_4b", "00000", 200)]
 )
@@ -78,7 +82,7 @@ def test_a_study_that_cannot_be_fair_or_finish_is_refused_before_it_starts(
     monkeypatch.setenv("WHIFFLETREE_CLIS", str(tmp_path))
     flags = "--config=smoke", f"--run_dir={tmp_path}/study", "--outside_harnesses=", flag
     with pytest.raises(InputError, match=cause):
-        run_study(parse(StudyConfig, flags), Silent())
+        run_study(parse(StudyConfig, flags), silent)
     assert not (tmp_path / "study").exists()
 
 
@@ -105,7 +109,7 @@ def go_on(tmp_path, monkeypatch):
 
         monkeypatch.setattr(study_job, "_run", one_part)
         with pytest.raises(Stopped):
-            run_study(parse(StudyConfig, [*flags, *more]), Silent())
+            run_study(parse(StudyConfig, [*flags, *more]), silent)
         return held_out
 
     return run
@@ -212,8 +216,9 @@ def test_a_stopped_study_reports_its_finished_seed_and_resumes_without_redoing_i
     flags += "--eval_episodes=6", "--base_episodes=5", "--outside_harnesses=", "--max_turns=1"
     flags += "--harnesses=10000,00200", "--eval_harnesses=00100,20000", "--max_reply_tokens=8"
     flags += "--warm_start_steps=1", "--demonstrations_per_step=1", "--temperature=1.5"
+    stopping = StopsInTheSecondSeed()
     with pytest.raises(Stopped):
-        run_study(parse(StudyConfig, flags), StopsInTheSecondSeed())
+        run_study(parse(StudyConfig, flags), lambda _: stopping)
     main([*flags, "--so_far"])
     assert capsys.readouterr().out.startswith("Partial study: 1 of 2 seeds finished")
     assert "Partial study" in (folder / "study.svg").read_text()
@@ -221,10 +226,12 @@ def test_a_stopped_study_reports_its_finished_seed_and_resumes_without_redoing_i
     copy = tmp_path / "copy"
     shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("seed-?"))
     with pytest.raises(InputError, match=r"holds a study with --steps=2 \(now 3\)"):
-        run_study(parse(StudyConfig, [*flags, "--steps=3"]), Silent())
+        run_study(parse(StudyConfig, [*flags, "--steps=3"]), silent)
 
     main([*flags, "--concurrency=64", "--json"])
-    study = json.loads(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    study = json.loads(printed.out)
+    assert "] seed-1/multi-in-base: pass@1 " in printed.err
     assert study == json.loads((folder / "study.json").read_bytes())
     assert finished == written(folder / "seed-0") | written(folder / "seed-1/warm_start")
     assert study["finished_seeds"] == [0, 1]
@@ -251,10 +258,10 @@ def test_a_stopped_study_reports_its_finished_seed_and_resumes_without_redoing_i
     whole = (copy / "seed-0.jsonl").read_bytes()
     (copy / "seed-0.jsonl").write_bytes(b"".join(whole.splitlines(keepends=True)[:-1]))
     with pytest.raises(InputError, match="one was cut short or edited"):
-        run_study(parse(StudyConfig, [*flags, f"--run_dir={copy}"]), Silent())
+        run_study(parse(StudyConfig, [*flags, f"--run_dir={copy}"]), silent)
     (copy / "seed-0.jsonl").unlink()
     with pytest.raises(InputError, match=r"seed-0\.jsonl: is missing"):
-        run_study(parse(StudyConfig, [*flags, f"--run_dir={copy}"]), Silent())
+        run_study(parse(StudyConfig, [*flags, f"--run_dir={copy}"]), silent)
     (folder / "seed-0.jsonl").unlink()  # as in a study of release 0.1.0
     main(flags)
     assert (folder / "seed-0.jsonl").read_bytes() == whole
@@ -268,7 +275,7 @@ def test_a_study_compares_its_arms_in_each_harness_of_the_mix(tmp_path):
     flags += "--eval_episodes=6", "--outside_harnesses=20000", "--max_turns=1"
     flags += "--harnesses=00000,00200", "--eval_harnesses=00200,00000", "--max_reply_tokens=8"
     flags += "--warm_start_steps=1", "--demonstrations_per_step=1", "--temperature=1.5"
-    study = run_study(parse(StudyConfig, flags), Silent())
+    study = run_study(parse(StudyConfig, flags), silent)
     sizes = [(where, each.tasks) for where, each in study.outcomes.items()]
     assert sizes == [("mix", 6), ("00000", 3), ("00200", 3), ("20000", 3)]
     for model in "warm_start", "single", "multi":
