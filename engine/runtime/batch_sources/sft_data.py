@@ -48,6 +48,7 @@ class SftData:
         self._maker = Demonstrations(session.runner, settings.demonstrator, settings.sft_min_reward)
         self._begun: dict[int, asyncio.Task[list[Episode]]] = {}
         self._was_kept: dict[str, bool] = {}
+        self._first_step = 0
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
@@ -67,10 +68,12 @@ class SftData:
     async def _take(self, step: int) -> list[Episode]:
         episodes = await (self._begun.pop(step, None) or self._demonstrate(step))
         last = self._settings.warm_start_steps if self._warm_start else self._settings.steps
+        self._first_step = self._first_step or step  # a resume knows nothing of earlier steps
         for each in episodes:
             self._was_kept[each.harness] = self._was_kept.get(each.harness) or not each.failure
         if step == last and (bare := [name for name, kept in self._was_kept.items() if not kept]):
-            log.warning("Every demonstration in %s failed, so SFT saw none there", ", ".join(bare))
+            message = "Every demonstration in %s failed, so SFT saw none there from step %d on"
+            log.warning(message, ", ".join(bare), self._first_step)
         if step < last and not all(episode.failure for episode in episodes):
             self._begun[step + 1] = asyncio.create_task(self._demonstrate(step + 1))
         return episodes

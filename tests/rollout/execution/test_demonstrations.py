@@ -311,4 +311,5 @@ def test_a_warm_start_names_each_cause_of_failure_and_a_harness_left_with_none(t
         "--steps=0",
     )
     assert "long failed in 00000" in caplog.text and "the reference scores 0" in caplog.text
-    assert f"Every demonstration in {load_object(f'{code}:HARNESS').id} failed" in caplog.text
+    bare = load_object(f"{code}:HARNESS").id
+    assert f"in {bare} failed, so SFT saw none there from step 1 on" in caplog.text
